@@ -4,7 +4,7 @@ HELPERDIR ?= /sbin
 VERSION ?= 0.1.0
 FUZZTIME ?= 30s
 
-SOURCES := go.mod go.sum $(shell find cmd config fs heap internal keyxchg rdma -name '*.go' -o -name '*.[ch]')
+SOURCES := go.mod go.sum $(shell find cmd config fs heap internal job keyxchg rdma transport -name '*.go' -o -name '*.[ch]')
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,-exec 'sudo -E env PATH=$(PATH)')
 UNITS = $(shell go list ./... | grep -v /integration)
 NFPM := go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0

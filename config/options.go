@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"shmemfs/internal/units"
+	"shmemfs/config/units"
 )
 
 // MostPEs bounds npes.

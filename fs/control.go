@@ -4,7 +4,7 @@ import (
 	"context"
 	"sync/atomic"
 
-	"shmemfs/internal/ctl"
+	"shmemfs/fs/ctl"
 	"shmemfs/internal/proc"
 )
 

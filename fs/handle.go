@@ -6,7 +6,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"shmemfs/internal/ctl"
+	"shmemfs/fs/ctl"
 	"shmemfs/internal/job"
 )
 

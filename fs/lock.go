@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shmemfs/internal/job"
-	"shmemfs/internal/locks"
+	"shmemfs/job/rma/locks"
 )
 
 // holders remembers who may hold locks, and through which open file. The kernel

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"shmemfs/internal/errno"
-	"shmemfs/internal/rpc"
+	"shmemfs/keyxchg/rpc"
 )
 
 // Protocol is the version of everything that PEs say to each other.

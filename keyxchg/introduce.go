@@ -14,7 +14,8 @@ import (
 	"time"
 
 	"shmemfs/internal/accept"
-	"shmemfs/internal/rpc"
+	"shmemfs/internal/block"
+	"shmemfs/keyxchg/rpc"
 )
 
 // Board is a launcher's store of short texts. It is trusted not to alter them, but not to keep them secret.
@@ -203,7 +204,7 @@ func firstToAnswer(me *Identity, hosts []string, port string, timeout time.Durat
 	answers := make(chan answer, len(hosts))
 	for i, host := range hosts {
 		go func() {
-			pause(ctx, time.Duration(i)*25*time.Millisecond)
+			_ = block.For(ctx, time.Duration(i)*25*time.Millisecond)
 			a := answer{host: host}
 			var socket net.Conn
 			if socket, a.err = new(net.Dialer).DialContext(ctx, "tcp", net.JoinHostPort(host, port)); a.err == nil {

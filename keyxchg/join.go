@@ -9,7 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"shmemfs/internal/rpc"
+	"shmemfs/internal/block"
+	"shmemfs/keyxchg/rpc"
 )
 
 // adoptionTime is how long a PE gives the tree to find it a parent.
@@ -39,7 +40,7 @@ func (n *Node) joinRoot(ctx context.Context) (listeners []net.Listener, err erro
 		if err == nil || ctx.Err() == nil {
 			err = attemptErr
 		}
-		if !pause(ctx, delay) {
+		if block.For(ctx, delay) != nil {
 			return listeners, fmt.Errorf("PE 0 of job %q did not answer at %s (%w): mount it with pe=0 first, or raise timeout=", n.config.Job, n.config.Rendezvous, err)
 		}
 	}
@@ -181,7 +182,7 @@ func (n *Node) rejoin(root Member, patience time.Duration) {
 	n.patience = n.lastChance()
 	n.mu.Unlock()
 	// A large job retries more slowly, so that PE 0 is not swamped when it returns.
-	pause(n.life, 200*time.Millisecond+time.Duration(n.config.NPEs)*time.Millisecond)
+	_ = block.For(n.life, 200*time.Millisecond+time.Duration(n.config.NPEs)*time.Millisecond)
 }
 
 func (n *Node) remind() error {

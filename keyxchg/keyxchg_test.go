@@ -15,7 +15,7 @@ import (
 
 	"go.uber.org/goleak"
 
-	"shmemfs/internal/rpc"
+	"shmemfs/keyxchg/rpc"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

@@ -132,13 +132,3 @@ func (n *Node) listen(host, port string) (net.Listener, error) {
 	n.self.Addr = net.JoinHostPort(advertised, fmt.Sprint(address.Port))
 	return listener, nil
 }
-
-// pause sleeps, and reports whether ctx outlasted it.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
-}

@@ -16,7 +16,7 @@ import (
 	"time"
 
 	"shmemfs/internal/errno"
-	"shmemfs/internal/rpc"
+	"shmemfs/keyxchg/rpc"
 )
 
 // Rendezvous is where PE 0 listens. With no Host, the job stays on this host.

@@ -6,7 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"shmemfs/internal/rpc"
+	"shmemfs/internal/block"
+	"shmemfs/keyxchg/rpc"
 )
 
 const fanOut = 4
@@ -76,7 +77,7 @@ func (n *Node) watch(ctx context.Context, child Member) {
 		} else {
 			_ = tellRoot(ctx, n, toReport, s) // if it is lost, the next round repeats it
 		}
-		pause(ctx, 250*time.Millisecond)
+		_ = block.For(ctx, 250*time.Millisecond)
 	}
 }
 

@@ -10,9 +10,9 @@ import (
 	mathrand "math/rand/v2"
 	"net/netip"
 
-	"shmemfs/internal/rpc"
-	"shmemfs/internal/transport"
+	"shmemfs/keyxchg/rpc"
 	"shmemfs/rdma/internal/ibv"
+	"shmemfs/transport"
 )
 
 // The initiator and then the target send a greeting, with an offer for each rail.

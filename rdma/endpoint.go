@@ -11,8 +11,8 @@ import (
 
 	"shmemfs/internal/errno"
 	"shmemfs/internal/spin"
-	"shmemfs/internal/transport"
 	"shmemfs/rdma/internal/ibv"
+	"shmemfs/transport"
 )
 
 // endpoint is one end of a connection on one rail.

@@ -10,8 +10,8 @@ import (
 
 	"shmemfs/heap"
 	"shmemfs/internal/errno"
-	"shmemfs/internal/transport"
 	"shmemfs/rdma/internal/ibv"
+	"shmemfs/transport"
 )
 
 // Ops travel by SEND, since they must run on a CPU of the owner's host. A request

@@ -5,7 +5,7 @@ package rdma
 import (
 	"errors"
 
-	"shmemfs/internal/transport"
+	"shmemfs/transport"
 )
 
 var errNoCgo = errors.New("this shmemfs was built without verbs (CGO_ENABLED=0)")

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"shmemfs/internal/units"
+	"shmemfs/config/units"
 )
 
 // Options configure a transport.

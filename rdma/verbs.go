@@ -17,8 +17,8 @@ import (
 
 	"shmemfs/heap"
 	"shmemfs/internal/errno"
-	"shmemfs/internal/transport"
 	"shmemfs/rdma/internal/ibv"
+	"shmemfs/transport"
 )
 
 // verbs implements transport.Transport over reliable connections.

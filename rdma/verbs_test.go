@@ -9,8 +9,8 @@ import (
 
 	"go.uber.org/goleak"
 
-	"shmemfs/internal/transport"
-	"shmemfs/internal/transport/transporttest"
+	"shmemfs/transport"
+	"shmemfs/transport/transporttest"
 )
 
 // These need the two Soft-RoCE devices of integration/rdma-vm.

@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
-	"shmemfs/internal/units"
+	"shmemfs/config/units"
 )
 
 const benchBytes = 16 << 20

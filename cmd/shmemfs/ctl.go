@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shmemfs/fs"
-	"shmemfs/internal/ctl"
+	"shmemfs/fs/ctl"
 )
 
 // mountFlag adds -d, and returns what finds the mount.

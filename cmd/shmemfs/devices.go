@@ -11,9 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"shmemfs/cmd/shmemfs/internal/daemon"
 	"shmemfs/config"
-	"shmemfs/internal/daemon"
-	"shmemfs/internal/units"
+	"shmemfs/config/units"
 	"shmemfs/rdma"
 )
 

@@ -13,12 +13,12 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
+	"shmemfs/cmd/shmemfs/internal/daemon"
+	"shmemfs/cmd/shmemfs/internal/supervise"
 	"shmemfs/config"
+	"shmemfs/config/units"
 	shmemfs "shmemfs/fs"
 	"shmemfs/heap"
-	"shmemfs/internal/daemon"
-	"shmemfs/internal/supervise"
-	"shmemfs/internal/units"
 	"shmemfs/keyxchg"
 	"shmemfs/rdma"
 )

@@ -12,7 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"shmemfs/internal/supervise"
+	"shmemfs/cmd/shmemfs/internal/supervise"
 	"shmemfs/keyxchg"
 )
 

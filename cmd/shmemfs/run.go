@@ -13,10 +13,10 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"shmemfs/cmd/shmemfs/internal/daemon"
+	"shmemfs/cmd/shmemfs/internal/launcher"
+	"shmemfs/cmd/shmemfs/internal/supervise"
 	"shmemfs/config"
-	"shmemfs/internal/daemon"
-	"shmemfs/internal/launcher"
-	"shmemfs/internal/supervise"
 	"shmemfs/keyxchg"
 )
 

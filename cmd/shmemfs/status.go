@@ -15,8 +15,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"shmemfs/config/units"
 	"shmemfs/fs"
-	"shmemfs/internal/units"
 )
 
 func readStatus(dir string) (status fs.Status, text []byte, err error) {

@@ -12,9 +12,9 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
+	"shmemfs/config/units"
 	"shmemfs/fs"
 	"shmemfs/internal/job"
-	"shmemfs/internal/units"
 )
 
 func topCommand() *cobra.Command {

@@ -5,8 +5,8 @@ import (
 	"strings"
 	"sync"
 
+	"shmemfs/config/units"
 	"shmemfs/integration/cluster"
-	"shmemfs/internal/units"
 )
 
 const kib, mib = 1 << 10, 1 << 20

@@ -12,9 +12,9 @@ import (
 
 	"shmemfs/heap"
 	"shmemfs/internal/errno"
-	"shmemfs/internal/locks"
 	"shmemfs/internal/refs"
-	"shmemfs/internal/transport"
+	"shmemfs/job/rma/locks"
+	"shmemfs/transport"
 )
 
 // HeapName is the segment that every job starts with.

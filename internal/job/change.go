@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"shmemfs/heap"
-	"shmemfs/internal/rpc"
 	"shmemfs/keyxchg"
+	"shmemfs/keyxchg/rpc"
 )
 
 // PE 0 puts changes to the catalogue in order, and sends each down the job's tree

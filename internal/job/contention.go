@@ -8,8 +8,8 @@ import (
 	"sync"
 	"time"
 
-	"shmemfs/internal/rpc"
 	"shmemfs/keyxchg"
+	"shmemfs/keyxchg/rpc"
 )
 
 // Contention is what scripts are waiting for, on one PE or across the job.

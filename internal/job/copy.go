@@ -8,7 +8,7 @@ import (
 
 	"shmemfs/heap"
 	"shmemfs/internal/errno"
-	"shmemfs/internal/rpc"
+	"shmemfs/keyxchg/rpc"
 )
 
 // Place is an offset in a file.

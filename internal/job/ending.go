@@ -3,8 +3,8 @@ package job
 import (
 	"context"
 
-	"shmemfs/internal/rpc"
 	"shmemfs/keyxchg"
+	"shmemfs/keyxchg/rpc"
 )
 
 // These are for a job whose PEs each run one command, and end together.

@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
-	"shmemfs/internal/rpc"
 	"shmemfs/keyxchg"
+	"shmemfs/keyxchg/rpc"
 )
 
 // A PE that has prepared a change may never hear how it ended, because it was away or

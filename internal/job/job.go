@@ -20,9 +20,9 @@ import (
 
 	"shmemfs/heap"
 	"shmemfs/internal/errno"
-	"shmemfs/internal/rpc"
-	"shmemfs/internal/transport"
 	"shmemfs/keyxchg"
+	"shmemfs/keyxchg/rpc"
+	"shmemfs/transport"
 )
 
 // Config describes one PE.

@@ -15,9 +15,9 @@ import (
 	"go.uber.org/goleak"
 
 	"shmemfs/heap"
-	"shmemfs/internal/transport"
-	"shmemfs/internal/transport/tcp"
 	"shmemfs/keyxchg"
+	"shmemfs/transport"
+	"shmemfs/transport/tcp"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

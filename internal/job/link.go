@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"shmemfs/internal/errno"
-	"shmemfs/internal/rpc"
-	"shmemfs/internal/transport"
 	"shmemfs/keyxchg"
+	"shmemfs/keyxchg/rpc"
+	"shmemfs/transport"
 )
 
 // peer is this PE's state for another one.

@@ -6,8 +6,8 @@ import (
 	"syscall"
 
 	"shmemfs/internal/errno"
-	"shmemfs/internal/locks"
-	"shmemfs/internal/rpc"
+	"shmemfs/job/rma/locks"
+	"shmemfs/keyxchg/rpc"
 )
 
 // Locks live at the PE that owns the file, and last as long as the holder's link to it.

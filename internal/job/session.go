@@ -6,9 +6,9 @@ import (
 	"syscall"
 
 	"shmemfs/internal/errno"
-	"shmemfs/internal/rpc"
-	"shmemfs/internal/transport"
 	"shmemfs/keyxchg"
+	"shmemfs/keyxchg/rpc"
+	"shmemfs/transport"
 )
 
 // session is the far end of a peer's link.

@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"shmemfs/heap"
-	"shmemfs/internal/rpc"
+	"shmemfs/keyxchg/rpc"
 )
 
 // A broadcast goes down a binary tree of hosts, several chunks at a time. A PE passes

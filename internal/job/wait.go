@@ -8,8 +8,8 @@ import (
 
 	"shmemfs/heap"
 	"shmemfs/internal/errno"
-	"shmemfs/internal/rpc"
 	"shmemfs/internal/spin"
+	"shmemfs/keyxchg/rpc"
 )
 
 // watcher blocks goroutines until something in this PE's memory is as they want

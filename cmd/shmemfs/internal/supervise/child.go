@@ -17,9 +17,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"shmemfs/cmd/shmemfs/internal/daemon"
 	"shmemfs/fs"
-	"shmemfs/internal/daemon"
-	"shmemfs/internal/rpc"
+	"shmemfs/keyxchg/rpc"
 )
 
 // ServeCommand is the hidden subcommand that calls Serve.

@@ -9,10 +9,10 @@ import (
 	"syscall"
 	"time"
 
+	"shmemfs/config/units"
 	"shmemfs/heap"
 	"shmemfs/internal/errno"
 	"shmemfs/internal/job"
-	"shmemfs/internal/units"
 )
 
 // fields reads a line's fields in order. Its first error sticks and names the field.

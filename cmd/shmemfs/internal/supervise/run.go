@@ -11,9 +11,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"shmemfs/cmd/shmemfs/internal/daemon"
 	"shmemfs/fs"
-	"shmemfs/internal/daemon"
-	"shmemfs/internal/rpc"
+	"shmemfs/keyxchg/rpc"
 )
 
 // Run is the PEs of a job that this process starts.

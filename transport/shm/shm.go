@@ -20,7 +20,7 @@ import (
 	"shmemfs/heap"
 	"shmemfs/internal/accept"
 	"shmemfs/internal/errno"
-	"shmemfs/internal/transport"
+	"shmemfs/transport"
 )
 
 const ipcNamespace = "/proc/self/ns/ipc"

@@ -8,8 +8,8 @@ import (
 	"testing"
 
 	"shmemfs/heap"
-	"shmemfs/internal/transport"
 	"shmemfs/keyxchg"
+	"shmemfs/transport"
 )
 
 // Pair is an initiator connected to a target in one process.

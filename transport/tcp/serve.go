@@ -9,7 +9,7 @@ import (
 
 	"shmemfs/heap"
 	"shmemfs/internal/errno"
-	"shmemfs/internal/transport"
+	"shmemfs/transport"
 )
 
 // piece is how much of a long span is looked at, and if need be buffered, at once.

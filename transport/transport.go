@@ -83,6 +83,18 @@ type Region interface {
 	Close()
 }
 
+// Stoppable is a Region whose calls wait for another host, and can be given up.
+//
+// Each method is its namesake in Region, except that it returns the context's cause
+// soon after ctx ends, even if the peer is silent. It then no longer touches its
+// arguments, and the connection stays usable for other calls if the transport can manage that.
+type Stoppable interface {
+	GetUntil(ctx context.Context, local []byte, spans []heap.Span) error
+	// ApplyUntil may still take effect after it was given up, and after later calls.
+	// It is only for ops that do no harm when they come late.
+	ApplyUntil(ctx context.Context, ops []heap.Op) error
+}
+
 // Lost is the error for a connection that is beyond use.
 func Lost(cause error) error {
 	return fmt.Errorf("%w: %w", errno.New(unix.EHOSTDOWN, "connection lost"), cause)

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shmemfs/heap"
-	"shmemfs/internal/transport"
+	"shmemfs/transport"
 )
 
 // Run checks the contract of package transport. connect makes a fresh Pair for each check.

@@ -7,7 +7,7 @@ import (
 	"io"
 	"net"
 
-	"shmemfs/internal/transport"
+	"shmemfs/transport"
 )
 
 // A request is a header, a table, and for a put the spans' bytes:

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shmemfs/heap"
-	"shmemfs/internal/transport/transporttest"
+	"shmemfs/transport/transporttest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

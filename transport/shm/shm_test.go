@@ -6,7 +6,7 @@ import (
 
 	"go.uber.org/goleak"
 
-	"shmemfs/internal/transport/transporttest"
+	"shmemfs/transport/transporttest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

@@ -13,7 +13,7 @@ import (
 
 	"shmemfs/heap"
 	"shmemfs/internal/errno"
-	"shmemfs/internal/transport"
+	"shmemfs/transport"
 )
 
 // mostLanes bounds the connections to one peer, and so the requests in flight to it.

@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"shmemfs/internal/daemon"
+	"shmemfs/cmd/shmemfs/internal/daemon"
 	"shmemfs/internal/proc"
 )
 

@@ -7,10 +7,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shmemfs/config"
+	"shmemfs/config/units"
 	"shmemfs/heap"
 	"shmemfs/internal/job"
 	"shmemfs/internal/locality"
-	"shmemfs/internal/units"
 	"shmemfs/rdma"
 )
 

@@ -13,10 +13,10 @@ import (
 	"shmemfs/config"
 	"shmemfs/heap"
 	"shmemfs/internal/locality"
-	"shmemfs/internal/transport"
-	"shmemfs/internal/transport/shm"
-	"shmemfs/internal/transport/tcp"
 	"shmemfs/rdma"
+	"shmemfs/transport"
+	"shmemfs/transport/shm"
+	"shmemfs/transport/tcp"
 )
 
 // fabric is the RDMA ports to use, or why there are none.
