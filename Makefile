@@ -9,7 +9,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,-exec 'sudo -E env PATH=$(PATH)')
 UNITS = $(shell go list ./... | grep -v /integration)
 NFPM := go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
 
-.PHONY: build demo test soak fuzz bench lint install uninstall package clean
+.PHONY: build demo unit test soak fuzz bench lint install uninstall package clean
 
 build: bin/shmemfs bin/share
 
@@ -30,8 +30,14 @@ demo: bin/shmemfs
 	@packaging/needs run
 	bin/shmemfs run -n 4 -- examples/ring.sh
 
-# The tests install from these, so they come first.
-test: build package
+# These need no root, no mount and no VM.
+unit:
+	@$(if $(filter 0,$(CGO_ENABLED)),:,packaging/needs build)
+	go test $(UNITS)
+
+# The tests install from the build and the packages, so those come first. The unit tests run
+# twice, because the race detector allocates, and only without it can allocations be counted exactly.
+test: build package unit
 	@packaging/needs build run test
 	go test -race $(UNITS)
 	go test $(AS_ROOT) -count=1 -timeout 40m ./integration

@@ -2,11 +2,11 @@
 package integration
 
 import (
-	"errors"
 	"flag"
 	"fmt"
 	"os"
 	"os/exec"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -20,34 +20,54 @@ var inVM = flag.String("vm", "", "run over Soft-RoCE with this connect option: a
 var soak = flag.Bool("soak", false, "run at full length what is otherwise cut short")
 
 func TestMain(m *testing.M) {
+	flag.Parse()
 	cluster.Enter(prepare)
 	os.Exit(m.Run())
 }
 
+// prepare does what cannot wait until the tests are inside the sandbox, which has no network.
 func prepare(work string) error {
-	root := cluster.Root()
-	commands := []*exec.Cmd{
-		// An ordinary user may not be able to read the source tree.
-		exec.Command("cp", "-r", root+"/integration/suite", root+"/examples", work),
-		exec.Command("chmod", "-R", "a+rX", work),
-		exec.Command("go", "test", "-c", "-tags=vm", "-o", work+"/rdma.test", root+"/rdma"),
+	// An ordinary user may not be able to read the source tree.
+	copying := exec.Command("bash", "-ec", `cp -r integration/suite examples "$0"; chmod -R a+rX "$0"`, work)
+	copying.Dir = cluster.Root()
+	if output, err := copying.CombinedOutput(); err != nil {
+		return fmt.Errorf("copying the scripts: %w: %s", err, output)
 	}
-	err := errors.Join(prepareKernels(), cluster.Build(work+"/race/shmemfs", "-race"), cluster.Build(work+"/static/shmemfs", "CGO_ENABLED=0"))
-	for _, cmd := range commands {
-		if output, failure := cmd.CombinedOutput(); failure != nil {
-			err = errors.Join(err, fmt.Errorf("%v: %w: %s", cmd, failure, output))
+	if selects(flag.Lookup("test.run").Value.String(), "TestVM") {
+		return prepareKernels()
+	}
+	return nil
+}
+
+// selects reports whether a -run pattern starts a top-level test. As in package testing, a bar
+// separates alternatives and a slash begins a subtest's pattern, unless they are in parentheses.
+func selects(pattern, test string) bool {
+	var topLevel strings.Builder
+	depth, inSubtest := 0, false
+	for _, c := range pattern {
+		switch {
+		case c == '(':
+			depth++
+		case c == ')':
+			depth--
+		case depth == 0 && (c == '/' || c == '|'):
+			inSubtest = c == '/'
+		}
+		if !inSubtest {
+			topLevel.WriteRune(c)
 		}
 	}
-	return err
+	matched, _ := regexp.MatchString(topLevel.String(), test) // package testing reports a bad pattern
+	return matched
 }
 
 var (
 	shmPath   = cluster.Path{Name: "shm", Transport: "shm"}
-	userPath  = cluster.Path{Name: "shm-user", Transport: "shm", AsUser: true, Binary: "static/shmemfs"}
+	userPath  = cluster.Path{Name: "shm-user", Transport: "shm", AsUser: true, Binary: cluster.Static}
 	tcpPath   = cluster.Path{Name: "tcp", Transport: "tcp", Hosts: cluster.Hosts}
 	clearPath = cluster.Path{Name: "tcp-clear", Transport: "tcp", Hosts: cluster.Hosts, Options: "encrypt=off"}
 	// Some PEs of this path share a host, and its daemons look for data races.
-	racePath = cluster.Path{Name: "mixed-race", Transport: "tcp", Hosts: 2, Binary: "race/shmemfs"}
+	racePath = cluster.Path{Name: "mixed-race", Transport: "tcp", Hosts: 2, Binary: cluster.Race}
 )
 
 func paths() []cluster.Path {
@@ -80,7 +100,7 @@ func slowdown(path cluster.Path) int {
 	switch {
 	case *inVM != "":
 		return 5
-	case path.Binary == racePath.Binary:
+	case path.Binary == cluster.Race:
 		return 2
 	}
 	return 1

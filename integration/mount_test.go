@@ -201,6 +201,7 @@ func TestAJobOnOneHostListensOnLoopbackOnly(t *testing.T) {
 }
 
 func TestTheBinaryNeedsNoRDMALibrary(t *testing.T) {
+	must(t, cluster.Static.Build())
 	shell(t, shmPath, `ldd $WORK/bin/shmemfs | not grep -E 'verbs|rdmacm|pmix'
 		$WORK/static/shmemfs version | grep -F '(protocol 1; shm, tcp)'
 		unshare -m bash -ec 'mount --bind /dev/null $(realpath /usr/lib/*/libibverbs.so.1)

@@ -55,6 +55,7 @@ func guests() (old, current []guest) {
 
 // TestVM runs this test binary again in guests that have Soft-RoCE.
 func TestVM(t *testing.T) {
+	must(t, cluster.RDMATest.Build()) // here, since a guest would take many minutes
 	old, current := guests()
 	for name, list := range map[string][]guest{"old": old, "new": current} {
 		t.Run(name, func(t *testing.T) {

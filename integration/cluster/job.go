@@ -24,7 +24,7 @@ type Path struct {
 	Options   string
 	AsUser    bool
 	Hosts     int    // spread the PEs over this many network namespaces; 0 for none
-	Binary    string // under Work; "" for the usual one
+	Binary    Binary // "" for Usual
 }
 
 // Job is a set of PEs, each a child process in the foreground.
@@ -110,7 +110,11 @@ func (p *PE) Host() int { return p.Number % p.job.Hosts }
 // Start starts the PE's process, or starts it again.
 func (p *PE) Start() error {
 	j := p.job
-	args := []string{filepath.Join(Work(), cmp.Or(j.Binary, "bin/shmemfs")), "mount", j.Source, p.Dir, "-o", fmt.Sprintf("pe=%d,%s,%s", p.Number, j.options, p.Options)}
+	binary := cmp.Or(j.Binary, Usual)
+	if err := binary.Build(); err != nil {
+		return err
+	}
+	args := []string{filepath.Join(Work(), string(binary)), "mount", j.Source, p.Dir, "-o", fmt.Sprintf("pe=%d,%s,%s", p.Number, j.options, p.Options)}
 	if j.AsUser {
 		args = append([]string{"setpriv", fmt.Sprint("--reuid=", Nobody), fmt.Sprint("--regid=", Nobody), "--clear-groups"}, args...)
 	}

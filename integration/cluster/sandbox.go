@@ -70,7 +70,7 @@ func enter(prepare func(work string) error) (int, error) {
 	err = errors.Join(os.Chmod(work, 0o755), os.Mkdir(work+"/private", 0o755),
 		os.Setenv("CLUSTER_ROOT", filepath.Dir(paths[0])), os.Setenv("GOCACHE", paths[1]), os.Setenv("GOMODCACHE", paths[2]))
 	if err == nil {
-		err = errors.Join(Build(work+"/bin/shmemfs"), prepare(work))
+		err = errors.Join(Usual.buildIn(work), prepare(work))
 	}
 	self, selfErr := os.Executable()
 	if err = errors.Join(err, selfErr); err != nil {
@@ -84,24 +84,6 @@ func enter(prepare func(work string) error) (int, error) {
 		return 1, err
 	}
 	return inside.ProcessState.ExitCode(), nil
-}
-
-// Build builds shmemfs. Arguments with an = are variables, and the rest are flags.
-func Build(to string, settings ...string) error {
-	build := exec.Command("go", "build", "-o", to)
-	build.Dir, build.Env = Root(), os.Environ()
-	for _, setting := range settings {
-		if strings.Contains(setting, "=") {
-			build.Env = append(build.Env, setting)
-		} else {
-			build.Args = append(build.Args, setting)
-		}
-	}
-	build.Args = append(build.Args, "./cmd/shmemfs")
-	if output, err := build.CombinedOutput(); err != nil {
-		return fmt.Errorf("%w: %s", err, output)
-	}
-	return nil
 }
 
 // Nobody is the user of whatever must work without root.
