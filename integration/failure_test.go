@@ -27,9 +27,9 @@ func TestFailureOfAKilledPE(t *testing.T) {
 		before := awaitState(t, j.PEs[2], 1, keyxchg.Up).PEs[1].Incarnation
 		sh(t, j, `echo alloc x 4096 > $M0/ctl; put $M0/pe/1/heap old; put $M2/pe/0/x kept
 			exec 5<> $M0/pe/1/heap 6<> $M1/pe/0/heap; flock 6
-			fails "PE 1" ctl $M0 barrier &
-			fails "PE 1" ctl $M2 wait pe/1/heap 8 eq 1 &
-			flock $M2/pe/0/heap true &
+			fails "PE 1" ctl $M0 barrier & track
+			fails "PE 1" ctl $M2 wait pe/1/heap 8 eq 1 & track
+			flock $M2/pe/0/heap true & track
 			sleep 0.$((SLOWDOWN > 2 ? 9 : 2)); kill -9 %d; within 2000 wait_all
 			within 1000 fails "Host is down" cat $M0/pe/1/heap
 			fails "Host is down" put $M2/pe/1/heap x
@@ -37,7 +37,7 @@ func TestFailureOfAKilledPE(t *testing.T) {
 			fails "Host is down" touch $M2/all/new
 			ls -lR $M0/ > /dev/null; is $M2 '.pes[1].state' down
 			same kept $(head -c 4 $M2/pe/0/x)
-			echo barrier pes=0,2 > $M0/ctl & echo barrier pes=0,2 > $M2/ctl; wait_all`, j.PEs[1].Pid())
+			echo barrier pes=0,2 > $M0/ctl & track; echo barrier pes=0,2 > $M2/ctl; wait_all`, j.PEs[1].Pid())
 		j.PEs[1].Kill()
 
 		must(t, j.PEs[1].Start()) // over its dead mount
@@ -46,7 +46,7 @@ func TestFailureOfAKilledPE(t *testing.T) {
 			t.Errorf("the incarnation went from %d to %d", before, after)
 		}
 		sh(t, j, `cmp -n 3 /dev/zero $M0/pe/1/heap
-			not test -e $M0/pe/1/x; not test -e $M1/all/x
+			absent $M0/pe/1/x; absent $M1/all/x
 			fails "restarted" ctl $M2 fetch pe/1/x 0
 			fails "exists with 4096 bytes" ctl $M1 alloc x 8192
 			truncate -s 4096 $M1/all/x
@@ -75,7 +75,7 @@ func TestFailureOfPE0(t *testing.T) {
 		sh(t, j, `echo alloc x 4096 > $M1/ctl; on_every_pe shmemfs ctl barrier`)
 		whileAway := `put $M1/pe/2/x kept; same kept $(head -c 4 $M2/self/x)
 			ctl $M2 add pe/1/heap 0 1
-			flock $M1/pe/2/x bash -c "! flock -n $M2/self/x true"
+			{ flock 8; not flock -n $M2/self/x true; } 8< $M1/pe/2/x
 			within 1000 fails "Host is down" touch $M1/all/new
 			fails "PE 0" ctl $M2 barrier`
 		j.PEs[0].Signal(syscall.SIGSTOP)
@@ -93,8 +93,8 @@ func TestFailureOfPE0(t *testing.T) {
 		must(t, j.PEs[0].Start())
 		must(t, j.AwaitAll())
 		sh(t, j, `on_every_pe shmemfs ctl barrier; same 2 $(ctl $M0 fetch pe/1/heap 0)
-			not test -e $M0/all/x; ctl $M0 alloc x 4096; same kept $(head -c 4 $M0/pe/2/x)
-			rm $M0/all/x; not test -e $M2/all/x`)
+			absent $M0/all/x; ctl $M0 alloc x 4096; same kept $(head -c 4 $M0/pe/2/x)
+			rm $M0/all/x; absent $M2/all/x`)
 	})
 }
 
@@ -122,7 +122,9 @@ func TestAnAbsentPEIsWaitedFor(t *testing.T) {
 	must(t, j.PEs[0].Start())
 	awaitState(t, j.PEs[0], 1, keyxchg.Absent)
 	sh(t, j, `within 500 ls -lR $M0/ > /dev/null
-		fails "Host is down" cat $M0/pe/1/heap & fails "PE 1 has not joined" ctl $M0 barrier & fails "Host is down" touch $M0/all/x
+		fails "Host is down" cat $M0/pe/1/heap & track
+		fails "PE 1 has not joined" ctl $M0 barrier & track
+		fails "Host is down" touch $M0/all/x
 		wait_all; (put $M0/pe/1/heap early) > /dev/null 2>&1 &`)
 	must(t, j.PEs[1].Start())
 	sh(t, j, `echo early > want; eventually cmp -sn 5 want $M1/self/heap`)
@@ -136,7 +138,10 @@ func TestADeathDuringAChangeLeavesAgreement(t *testing.T) {
 		sh(t, j, `for n in {1..3000}; do echo "alloc s$n 8"; ((n %% 3)) || echo "free s$((n - 1))"; done > lines
 			cat lines > $M2/ctl 2> /dev/null &
 			eventually test -e $M2/all/s%d; kill -9 %d; wait || :
-			agree() { same 1 $(for m in $MOUNTS; do [[ $m == $M%d ]] || ls $m/all | cksum; done | sort -u | wc -l); }
+			agree() {
+				ls $M2/all > names && grep -q '^s[0-9]' names || return
+				for m in $MOUNTS; do [[ $m == $M%d ]] || ls $m/all | cmp names || return; done
+			}
 			eventually agree; sleep 0.1; agree`, 3*round+1, j.PEs[victim].Pid(), victim)
 		j.PEs[victim].Kill()
 		must(t, j.Stop())

@@ -65,7 +65,7 @@ func TestFaults(t *testing.T) {
 	if h.history.slowest > 8*h.timeout {
 		t.Errorf("an operation took %v", h.history.slowest)
 	}
-	if h.unknown.Load() == 0 || h.succeeded.Load() < 100 {
+	if h.unknown.Load() == 0 || h.succeeded.Load() < 100 || len(h.history.holds) == 0 {
 		t.Error("the faults and the operations never met")
 	}
 	must(t, h.history.check())
@@ -181,6 +181,7 @@ func (c *client) open(name string) (int, error) {
 	if err == nil {
 		c.files[path] = fd
 	}
+	c.expected(err)
 	return fd, err
 }
 
@@ -257,8 +258,11 @@ func (c *client) lock(r request) bool {
 	}
 	confirming := c.history.now()
 	if _, err = unix.Pread(fd, make([]byte, 1), 0); err != nil {
+		c.expected(err)
 		return false
 	}
 	c.history.held(r.pe, asked, granted, confirming)
-	return unix.Flock(fd, unix.LOCK_UN) == nil
+	err = unix.Flock(fd, unix.LOCK_UN)
+	c.expected(err)
+	return err == nil
 }

@@ -29,7 +29,7 @@ func TestMountRefusesWithCauseAndCure(t *testing.T) {
 					refused 32 "different keys: copy the key file from PE 0's host to $PWD/other" key=other
 					refused 32 "does not exist" key=missing
 					chmod 640 other; refused 32 "chmod 600" key=other
-					refused 32 "same size" size=2m,backing=made; not test -e made
+					refused 32 "same size" size=2m,backing=made; absent made
 					fails "already a mount" shmemfs mount another a
 					fails "not a directory" shmemfs mount another missing
 					fails "did not answer .* pe=0" shmemfs mount 127.0.0.1:9/another b -o pe=1,npes=2,timeout=200ms
@@ -82,7 +82,7 @@ func TestMountHelper(t *testing.T) {
 		put b/pe/2/heap hello; same hello $(head -c 5 a/pe/2/heap)
 
 		pid=$(field a .daemon.pid); umount a; eventually gone $pid
-		pid=$(field b .daemon.pid); exec 5< b/self/heap; kill $pid; eventually gone $pid; not mountpoint -q b
+		pid=$(field b .daemon.pid); exec 5< b/self/heap; kill $pid; eventually gone $pid; same $PWD/c $(mounts_here)
 		pid=$(field c .daemon.pid); kill -9 $pid; eventually gone $pid
 		fails "has died" shmemfs status -d c
 		mount -t shmemfs status c; same 1 $(mounts_here | wc -l); is c .job status
@@ -115,7 +115,7 @@ func TestMountPermissions(t *testing.T) {
 		shmemfs mount three c -o size=1m,ro
 		cmp -n 100 /dev/zero c/self/heap
 		for name in self/heap ctl all/new; do fails "Read-only" put c/$name x; done
-		not test -e c/ptr/self/heap
+		absent c/ptr/self/heap
 		fails "denied" python3 -c 'import mmap; file = open("c/self/heap"); mmap.mmap(file.fileno(), 0)'`)
 }
 
@@ -186,7 +186,7 @@ func TestWatching(t *testing.T) {
 	must(t, j.Start())
 	sh(t, j, `shmemfs bench -d $M0 --time 10ms > figures
 		same 6 $(grep -c '^\[./6\]' figures); grep -q 'PE 0 to PE 1 over tcp' figures; same heap $(ls -A $M1/all)
-		(while [[ ! -e stop ]]; do cat $M0/pe/1/heap > /dev/null; done) &
+		(while [[ ! -e stop ]]; do cat $M0/pe/1/heap > /dev/null; done) & track
 		shmemfs top -d $M0 -n 1 -i 300ms > rates; : > stop; wait_all
 		grep -E '^1 +up +tcp +[1-9][0-9]* +[0-9.]+ [MG]iB +[0-9.]+ us' rates
 		touch $M0/all/$'\e[2J'; shmemfs status -d $M0 | not grep -q $'\e'

@@ -100,7 +100,7 @@ func TestLaunchers(t *testing.T) {
 			same 4 $(torch shmemfs run -o size=1m $EXAMPLES/ring.sh | wc -l)`,
 		"KubernetesVariables": `fails "--source" env JOB_COMPLETION_INDEX=0 shmemfs run true; shmemfs keygen > /dev/null
 			for n in 1 0; do
-				JOB_COMPLETION_INDEX=$n nsenter --net=/run/netns/host$n shmemfs run --source 198.18.0.1/job -o npes=2,size=1m $EXAMPLES/ring.sh >> out &
+				JOB_COMPLETION_INDEX=$n nsenter --net=/run/netns/host$n shmemfs run --source 198.18.0.1/job -o npes=2,size=1m $EXAMPLES/ring.sh >> out & track
 			done; wait_all; same 2 $(grep -c hello out)`,
 	} {
 		t.Run(name, func(t *testing.T) { shell(t, shmPath, underLauncher+script) })

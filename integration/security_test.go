@@ -19,9 +19,10 @@ func TestStrangersGetNothing(t *testing.T) {
 		fails "different keys" shmemfs mount $source mine -o $options,key=other
 		fails 'wants job "another"' shmemfs mount ${source%%/*}/another mine -o $options
 
-		secret=$(cut -d: -f2 $HOME/key)
+		secret=$(cut -d: -f2 $HOME/key); same 64 ${#secret}
 		not grep -qa $secret $M0/status /proc/$pid/cmdline /proc/$pid/environ - <<< %q
-		shmemfs run -n 2 -o size=1m bash -c '! cat /proc/$PPID/{cmdline,environ} /proc/$$/environ $SHMEMFS_DIR/status | grep -qaE "shmemfs-key-v1:[0-9a-f]"'`,
+		shmemfs run -n 2 -o size=1m bash -c 'cat /proc/$PPID/{cmdline,environ} /proc/$$/environ $SHMEMFS_DIR/status' > seen
+		grep -qa SHMEMFS_PE=1 seen; not grep -qaE "shmemfs-key-v1:[0-9a-f]" seen`,
 		j.Source, j.PEs[0].Pid(), j.PEs[0].Log.String())
 }
 
@@ -72,6 +73,7 @@ func TestUnmountingDuringIO(t *testing.T) {
 				(while head -c 3M /dev/zero > all/x$RANDOM; do rm -f all/x* || :; done) &
 				echo wait pe/1/heap 0 eq 1 > ctl &
 			done 2> /dev/null
-			sleep 0.5; kill %d; sleep 0.05; kill %d %d; wait`, j.PEs[1].Pid(), j.PEs[0].Pid(), j.PEs[2].Pid())
+			sleep 0.5; (($(jobs -rp | wc -l) >= 15)) # only the three loops that remove each other's files may have ended
+			kill %d; sleep 0.05; kill %d %d; wait`, j.PEs[1].Pid(), j.PEs[0].Pid(), j.PEs[2].Pid())
 	})
 }

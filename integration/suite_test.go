@@ -66,7 +66,7 @@ func TestSuiteLeadersAndBroadcastTree(t *testing.T) {
 	sh(t, j, `head -c 5000000 /dev/urandom > data
 		cp data $M1/all/model
 		for m in $MOUNTS; do cmp data $m/self/model; done
-		for m in $M0 $M1 $M2 $M3 $M4; do echo barrier pes=leaders timeout=30 > $m/ctl & done; wait_all`)
+		for m in $M0 $M1 $M2 $M3 $M4; do echo barrier pes=leaders timeout=30 > $m/ctl & track; done; wait_all`)
 	var received int64
 	for _, pe := range j.PEs {
 		status, err := pe.Status()
@@ -84,4 +84,8 @@ func TestSuiteLeadersAndBroadcastTree(t *testing.T) {
 		sh(t, j, fmt.Sprint(`same 2 $(readlink $M7/ptr/leader); same "2 7 leader self" $(ls $M7/ptr)`,
 			`; fails "not a member" shmemfs ctl -d $M7 barrier pes=leaders`))
 	}
+}
+
+func TestTheScriptsHelpersCanFail(t *testing.T) {
+	shell(t, shmPath, ". $SUITE/check_helpers.sh")
 }

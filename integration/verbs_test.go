@@ -57,7 +57,7 @@ func TestTwoCPUsAndVerbsLoseNoAdds(t *testing.T) {
 		sh(t, j, `same 2 $(nproc)
 			yes 'add pe/0/heap 0 1' | head -n 2000 > lines || :
 			for m in $MOUNTS; do
-				(for ((n = 0; n == 0 || SECONDS < 6; n++)); do cat lines; done > $m/ctl; echo $n >> rounds) &
+				(for ((n = 0; n == 0 || SECONDS < 6; n++)); do cat lines; done > $m/ctl; echo $n >> rounds) & track
 			done; wait_all
 			same $((2000 * ($(paste -sd+ rounds)))) $(ctl $M0 fetch self/heap 0)
 			same "verbs shm" $(field $M1 '.pes[0].transport') $(field $M2 '.pes[0].transport')`)
@@ -70,7 +70,7 @@ func TestVerbsOutlastsALinkFailure(t *testing.T) {
 			cmp data $M0/pe/1/heap
 			for outage in 0.2 5; do
 				rm -f stop said
-				(until [[ -e stop ]]; do cmp data $M0/pe/1/heap >> said 2>&1 || :; done) &
+				(until [[ -e stop ]]; do cmp data $M0/pe/1/heap >> said 2>&1 || :; done) & track
 				sleep 0.5; ip link set rdma1 down; sleep $outage; ip link set rdma1 up
 				: > stop; wait_all
 				not grep -v 'Host is down' said

@@ -104,7 +104,7 @@ func (s Script) Run() (string, error) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), s.Limit)
 	defer cancel()
-	const preamble = `set -Eeuo pipefail; trap 'echo "failed ($?) at ${BASH_SOURCE[0]:-script}:$LINENO: $BASH_COMMAND" >&2' ERR; `
+	const preamble = `set -Eeuo pipefail; shopt -s inherit_errexit; trap 'echo "failed ($?) at ${BASH_SOURCE[0]:-script}:$LINENO: $BASH_COMMAND" >&2' ERR; `
 	cmd := exec.CommandContext(ctx, "bash", "-c", preamble+s.Text)
 	cmd.Dir, cmd.Env, cmd.WaitDelay = "/", append(append(os.Environ(), "LC_ALL=C"), s.Env...), time.Second
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Credential: credential(s.AsUser)}

@@ -31,7 +31,7 @@ def mixed(seed):
             if seed < 3:
                 ctl("alloc churn 1m\nfree churn")
         except OSError as error:
-            assert error.errno in (errno.ENOENT, errno.ESTALE), error  # churn was freed
+            assert error.errno in (errno.ENOENT, errno.ESTALE) and (name == "churn" or seed < 3), error  # churn was freed
             ctl = Ctl(mount)
 
 

@@ -1,9 +1,11 @@
-# Helpers for the tests' bash scripts.
+# Helpers for the tests' bash scripts. Bash ignores `set -e` inside whatever `until`, `if` or `||`
+# is testing, so each helper passes its failures on itself. check_helpers.sh shows that they do.
 
-# same WANT GOT...: the words must be equal.
+# same WANT GOT...: the words must be equal. In `same "" $(ls dir)`, ls must also succeed.
 same() {
-	local want=$1
+	local substitution=$? want=$1
 	shift
+	((substitution == 0)) || { echo "a command exited $substitution giving '$*', want '$want'" >&2; return 1; }
 	[[ $want == "$*" ]] || { echo "got '$*', want '$want'" >&2; return 1; }
 }
 
@@ -11,6 +13,7 @@ same() {
 fails() {
 	local pattern=$1 said
 	shift
+	type "$1" >/dev/null || return
 	status=0
 	said=$(trap - ERR; "$@" 2>&1) || status=$?
 	((status != 0)) && [[ $said =~ $pattern ]] || { echo "$* exited $status saying '$said', want '$pattern'" >&2; return 1; }
@@ -20,7 +23,7 @@ fails() {
 eventually() {
 	local deadline=$((SECONDS + 15 * SLOWDOWN))
 	until "$@" 2>/dev/null; do
-		((SECONDS < deadline)) || { echo "never true: $*" >&2; return 1; }
+		((SECONDS < deadline)) || { "$@" && return; echo "never true: $*" >&2; return 1; }
 		sleep 0.02
 	done
 }
@@ -30,29 +33,55 @@ within() {
 	local limit=$(($1 * SLOWDOWN)) start=${EPOCHREALTIME/./}
 	shift
 	"$@"
-	local took=$(((${EPOCHREALTIME/./} - start) / 1000))
+	local result=$? took=$(((${EPOCHREALTIME/./} - start) / 1000))
+	((result == 0)) || return $result
 	((took <= limit)) || { echo "$* took $took ms, want at most $limit" >&2; return 1; }
 }
 
-not() { ! "$@"; }
+# not COMMAND...: the command must answer "no" as grep, cmp and `flock -n` do, with status 1 and
+# no complaint. For a command that must give an error, use fails.
+not() {
+	local said result=0
+	{ said=$(trap - ERR; "$@" 2>&1 >&9) || result=$?; } 9>&1
+	[[ $result == 1 && -z $said ]] || { echo "$* exited $result saying '$said', want a silent 1" >&2; return 1; }
+}
+
+# absent PATH: nothing has that name. `not test -e` would also pass on a dead mount.
+absent() { fails "No such file or directory" stat "$1"; }
+
 put() { printf %s "$2" >"$1"; }
 ctl() { local mount=$1; shift; shmemfs ctl -d "$mount" "$@"; }
 field() { jq -r "$2" "$1/status"; }
 is() { [[ $(field "$1" "$2") == "$3" ]]; }
 
+# COMMAND & track: remembers a background job for wait_all. Bash's own list drops jobs that have ended.
+tracked=()
+track() { tracked+=($!); }
+
 # wait_all: every background job must succeed.
 wait_all() {
 	local pid
-	for pid in $(jobs -p); do wait "$pid"; done
+	((${#tracked[@]})) || { echo "no job to wait for: start each with '& track'" >&2; return 1; }
+	for pid in $(jobs -rp); do
+		[[ " ${tracked[*]} " == *" $pid "* ]] || { echo "job $pid was not started with '& track'" >&2; return 1; }
+	done
+	wait_tracked
+}
+
+wait_tracked() {
+	local pid result=0
+	for pid in "${tracked[@]}"; do wait "$pid" || result=$?; done
+	tracked=()
+	return $result
 }
 
 # on_every_pe COMMAND...: as `shmemfs run` would.
 on_every_pe() {
-	local mounts=($MOUNTS) pe
+	local mounts=($MOUNTS) pe tracked=()
 	for pe in "${!mounts[@]}"; do
-		SHMEMFS_DIR=${mounts[pe]} SHMEMFS_PE=$pe SHMEMFS_NPES=${#mounts[@]} "$@" &
+		SHMEMFS_DIR=${mounts[pe]} SHMEMFS_PE=$pe SHMEMFS_NPES=${#mounts[@]} "$@" & track
 	done
-	wait_all
+	wait_tracked
 }
 
 clean_job() {
@@ -65,5 +94,5 @@ clean_job() {
 
 mounts_here() { findmnt -rn -t fuse.shmemfs -o TARGET | grep "^$HOME/" || :; }
 unmount_all() { mounts_here | while read -r dir; do fusermount3 -uz "$dir"; done; }
-gone() { [[ ! -e /proc/$1 || $(<"/proc/$1/status") == *State:?Z* ]]; }
-nothing_left() { [[ -z $(mounts_here) ]] && ! pgrep -f "shmemfs serve .* $HOME/" >/dev/null; }
+gone() { (($1 > 0)) && [[ ! -e /proc/$1 || $(<"/proc/$1/status") == *State:?Z* ]]; }
+nothing_left() { [[ -z $(mounts_here) ]] && not pgrep -f "shmemfs serve .* $HOME/" >/dev/null; }

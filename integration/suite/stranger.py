@@ -65,6 +65,6 @@ with contextlib.suppress(ConnectionError):
 for user in 0, 65534:
     subprocess.run(["nsenter", f"--net=/proc/{pid}/ns/net", f"--setuid={user}", sys.executable, "-c", ask], check=True)
 stolen = subprocess.run(["cat", os.readlink(f"{M[0]}/ptr/self/heap")], user=65534, capture_output=True)
-assert stolen.returncode != 0 and not stolen.stdout
+assert b"Permission denied" in stolen.stderr and not stolen.stdout, stolen
 
 subprocess.run(join[:2] + [f"{host}:{port}/{join[2].split('/')[1]}"] + join[3:], check=True, timeout=10)

@@ -44,4 +44,4 @@ for ((round = 0; round < (SHARE > 10 ? 2 : 30); round++)); do
 	same 3 $(ctl $M1 fetch pe/0/round$round 0)
 done
 rm $M2/all/x
-for m in $MOUNTS; do not test -e $m/pe/1/x; done
+for m in $MOUNTS; do absent $m/pe/1/x; done

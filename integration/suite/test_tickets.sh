@@ -7,7 +7,7 @@ for worker in {0..7}; do
 			read -r ticket <&3
 			echo $ticket
 		done >drawn$worker
-	) &
+	) & track
 done
 wait_all
 sort -n drawn* | cmp - <(seq 0 $((8 * each - 1)))
@@ -27,10 +27,11 @@ exec 3>&-
 same 123 $(ctl $M0 fetch self/heap 0)
 printf 'set pe/0/heap 0 456' >$M1/ctl
 same 456 $(ctl $M0 fetch self/heap 0)
-(sleep 0.2; echo set pe/0/heap 8 1 >$M2/ctl) &
+(sleep 0.2; echo set pe/0/heap 8 1 >$M2/ctl) & track
 printf 'wait pe/0/heap 8 eq 1' >$M1/ctl
 same 1 $(ctl $M0 fetch self/heap 8)
 wait_all
 # Half a number from a writer that was killed must not run.
-{ bash -c "exec >$M1/ctl; printf 'set pe/0/heap 0 7'; kill -9 \$\$"; } 2>/dev/null || :
+fails "" bash -ec "exec >$M1/ctl; printf 'set pe/0/heap 0 7'; kill -9 \$\$"
+same 137 $status
 same 456 $(ctl $M1 fetch pe/0/heap 0)
