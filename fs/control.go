@@ -4,11 +4,13 @@ import (
 	"context"
 	"sync/atomic"
 
+	"github.com/hanwen/go-fuse/v2/fuse"
+
 	"shmemfs/fs/ctl"
 	"shmemfs/internal/proc"
 )
 
-// control is an open ctl file. It ignores offsets. The worker reads its replies itself.
+// control is an open ctl file. It ignores offsets. Its reads go through tree.ReadNow.
 type control struct {
 	inert
 	tree    *tree
@@ -19,34 +21,34 @@ type control struct {
 	position atomic.Int64
 }
 
-func (c *control) write(w *worker, data []byte, off int64) (int, error) {
-	c.tree.loop.releases.wait()
-	n, err := c.session.Write(w.ctx, data)
-	c.writer.Store(uint32(w.caller))
-	c.position.Store(off + int64(n))
+func (c *control) write(ctx context.Context, in *fuse.WriteIn, data []byte) (int, error) {
+	c.tree.loop.AwaitReleases(ctx)
+	n, err := c.session.Write(ctx, data)
+	c.writer.Store(in.Pid)
+	c.position.Store(int64(in.Offset) + int64(n))
 	return n, err
 }
 
 // flush runs a last line that has no newline. A shell also closes duplicates in the
 // middle of a line, so that waits until its writers have let go of the file.
-func (c *control) flush(w *worker, _ uint64) error {
+func (c *control) flush(ctx context.Context, in *fuse.FlushIn) error {
 	if !c.session.Unfinished() {
 		return nil
 	}
-	writer := proc.Thread(c.writer.Load())
+	writer, closer := proc.Thread(c.writer.Load()), proc.Thread(in.Pid)
 	if writer.Killed() {
 		c.session.Discard() // it may be half a number
 		return nil
 	}
-	for _, thread := range []proc.Thread{c.opener, writer, w.caller} {
+	for _, thread := range []proc.Thread{c.opener, writer, closer} {
 		if thread == 0 || thread.Holds(node{kind: ctlFile}.inode(), c.position.Load()) {
 			return nil
 		}
 	}
-	if w.caller.Exiting() {
+	if closer.Exiting() {
 		return c.finishUnattended()
 	}
-	return c.finish(w.ctx)
+	return c.finish(ctx)
 }
 
 func (c *control) release() {
@@ -59,7 +61,7 @@ func (c *control) release() {
 
 // finishUnattended sets a limit, since no signal can end the line.
 func (c *control) finishUnattended() error {
-	ctx, cancel := context.WithTimeout(c.tree.loop.life, c.tree.job.Timeout())
+	ctx, cancel := context.WithTimeout(c.tree.loop.Life(), c.tree.job.Timeout())
 	defer cancel()
 	return c.finish(ctx)
 }

@@ -1,6 +1,7 @@
 package fs
 
 import (
+	"context"
 	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -8,15 +9,16 @@ import (
 
 	"shmemfs/fs/ctl"
 	"shmemfs/internal/job"
+	"shmemfs/internal/proc"
 )
 
 // handle is one open file description.
 type handle interface {
-	read(w *worker, in *fuse.ReadIn, buffer []byte) (job.View, error)
-	write(w *worker, data []byte, off int64) (int, error)
+	read(ctx context.Context, in *fuse.ReadIn, buffer []byte) (job.View, error)
+	write(ctx context.Context, in *fuse.WriteIn, data []byte) (int, error)
 	// flush runs at each close(2), of which one open may have many.
-	flush(w *worker, lockOwner uint64) error
-	sync(w *worker) error
+	flush(ctx context.Context, in *fuse.FlushIn) error
+	sync(ctx context.Context) error
 	// release runs after the last close, which does not wait for it.
 	release()
 }
@@ -24,11 +26,13 @@ type handle interface {
 // inert is a handle that does nothing.
 type inert struct{}
 
-func (inert) read(*worker, *fuse.ReadIn, []byte) (job.View, error) { return job.View{}, syscall.EBADF }
-func (inert) write(*worker, []byte, int64) (int, error)            { return 0, syscall.EBADF }
-func (inert) flush(*worker, uint64) error                          { return nil }
-func (inert) sync(*worker) error                                   { return nil }
-func (inert) release()                                             {}
+func (inert) read(context.Context, *fuse.ReadIn, []byte) (job.View, error) {
+	return job.View{}, syscall.EBADF
+}
+func (inert) write(context.Context, *fuse.WriteIn, []byte) (int, error) { return 0, syscall.EBADF }
+func (inert) flush(context.Context, *fuse.FlushIn) error                { return nil }
+func (inert) sync(context.Context) error                                { return nil }
+func (inert) release()                                                  {}
 
 func (t *tree) add(h handle) uint64 {
 	id := t.lastID.Add(1)
@@ -79,7 +83,7 @@ func (t *tree) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.
 			// write, which would hold up a child that inherited the descriptor.
 			out.OpenFlags &^= fuse.FOPEN_NOFLUSH
 		}
-		out.Fh = t.add(&control{tree: t, session: ctl.NewSession(t.job, t.options.Dir, readable), opener: t.worker(&in.InHeader).caller})
+		out.Fh = t.add(&control{tree: t, session: ctl.NewSession(t.job, t.options.Dir, readable), opener: proc.Thread(in.Pid)})
 	case writes(in.Flags):
 		return fuse.EACCES
 	default:
@@ -92,11 +96,11 @@ func (t *tree) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.
 }
 
 func (t *tree) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
-	return t.status(t.handle(in.Fh).flush(t.worker(&in.InHeader), in.LockOwner))
+	return t.status(t.handle(in.Fh).flush(t.context(&in.InHeader), in))
 }
 
 func (t *tree) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
-	return t.status(t.handle(in.Fh).sync(t.worker(&in.InHeader)))
+	return t.status(t.handle(in.Fh).sync(t.context(&in.InHeader)))
 }
 
 func (t *tree) Release(_ <-chan struct{}, in *fuse.ReleaseIn) { t.remove(in.Fh).release() }

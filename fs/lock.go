@@ -59,7 +59,7 @@ func (h *holders) close(ctx context.Context, f *segmentFile, process uint64) {
 		return
 	}
 	done := make(chan struct{})
-	f.tree.loop.running.Go(func() {
+	f.tree.loop.Go(func() {
 		through.unlock(key.owner)
 		close(done)
 	})
@@ -86,7 +86,7 @@ func (h *holders) release(f *segmentFile) {
 
 // unlock can fail only with the link or the segment, and the locks end with those.
 func (f *segmentFile) unlock(owner locks.Owner) {
-	_ = f.lockFile().Lock(f.tree.loop.life, locks.Lock{Owner: owner, End: math.MaxInt64}, false)
+	_ = f.lockFile().Lock(f.tree.loop.Life(), locks.Lock{Owner: owner, End: math.MaxInt64}, false)
 	f.lease.End()
 }
 
@@ -105,22 +105,22 @@ func (t *tree) lock(in *fuse.LkIn, wait bool) fuse.Status {
 	if !ok {
 		return fuse.Status(unix.ENOLCK)
 	}
-	w, lock := t.worker(&in.InHeader), lockOf(in)
+	ctx, lock := t.context(&in.InHeader), lockOf(in)
 	if lock.Mode == locks.Unlocked { // the next holder must see what was put under the lock
 		if err := f.lease.Check(); err != nil {
 			f.lease.End()
 			return t.status(err)
 		}
-		if err := f.sync(w); err != nil {
+		if err := f.sync(ctx); err != nil {
 			return t.status(err)
 		}
 	} else {
 		t.holders.add(f, lock.Owner) // even if the call fails, since it may have been granted
 	}
 	if !wait {
-		t.loop.releases.wait()
+		t.loop.AwaitReleases(ctx)
 	}
-	err := f.lockFile().Lock(w.ctx, lock, wait)
+	err := f.lockFile().Lock(ctx, lock, wait)
 	switch {
 	case err != nil:
 	case lock.Mode != locks.Unlocked:
@@ -136,8 +136,9 @@ func (t *tree) GetLk(_ <-chan struct{}, in *fuse.LkIn, out *fuse.LkOut) fuse.Sta
 	if !ok {
 		return fuse.Status(unix.ENOLCK)
 	}
-	t.loop.releases.wait()
-	held, err := f.lockFile().TestLock(t.context(&in.InHeader), lockOf(in))
+	ctx := t.context(&in.InHeader)
+	t.loop.AwaitReleases(ctx)
+	held, err := f.lockFile().TestLock(ctx, lockOf(in))
 	out.Lk = fuse.FileLock{Start: held.Start, End: held.End}
 	for number, mode := range lockModes {
 		if mode == held.Mode {

@@ -11,6 +11,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"shmemfs/fs/fuseloop"
 	"shmemfs/internal/job"
 	"shmemfs/internal/proc"
 )
@@ -49,7 +50,7 @@ func (t *tree) probePassthrough(capabilities uint64) {
 		t.noPassthrough = "it needs Linux 6.9 or later with CONFIG_FUSE_PASSTHROUGH"
 		return
 	}
-	id, _, err := t.openBacking(t.loop.life, t.job.File(t.job.PE(), t.job.Lookup(job.HeapName)))
+	id, _, err := t.openBacking(t.loop.Life(), t.job.File(t.job.PE(), t.job.Lookup(job.HeapName)))
 	switch {
 	case errors.Is(err, syscall.EPERM):
 		t.noPassthrough = "it needs a mount by root (CAP_SYS_ADMIN)"
@@ -58,7 +59,7 @@ func (t *tree) probePassthrough(capabilities uint64) {
 	case id == 0:
 		t.noPassthrough = "it needs the heap to be a file in memory"
 	default:
-		closeBacking(t.loop.device, id)
+		t.loop.CloseBacking(id)
 	}
 }
 
@@ -72,7 +73,7 @@ func (t *tree) openBacking(ctx context.Context, file job.File) (id int32, fixed 
 	if memory.File() == nil || memory.OnDisk() { // the kernel may refuse a file of a stacked file system
 		return 0, false, nil
 	}
-	id, err = openBacking(t.loop.device, memory.File().Fd())
+	id, err = t.loop.OpenBacking(memory.File().Fd())
 	return id, memory.Fixed(), err
 }
 
@@ -115,21 +116,18 @@ func (t *tree) openSegment(ctx context.Context, n node, flags uint32, out *fuse.
 	return nil
 }
 
-func (f *segmentFile) read(w *worker, in *fuse.ReadIn, buffer []byte) (job.View, error) {
+func (f *segmentFile) read(ctx context.Context, in *fuse.ReadIn, buffer []byte) (job.View, error) {
 	if err := f.lease.Check(); err != nil {
 		return job.View{}, err
 	}
-	if fillsCache(in) && !f.mayCache(w.caller) {
+	if fuseloop.FillsCache(in) && !f.mayCache(proc.Thread(in.Pid)) {
 		return job.View{}, syscall.EINVAL
 	}
-	w.transferring(job.File{})
+	fuseloop.MarkRepeatable(ctx)
 	size := f.store.Size()
 	off := min(int64(in.Offset), size)
-	return f.store.Read(w.ctx, buffer[:min(int64(len(buffer)), size-off)], off)
+	return f.store.Read(ctx, buffer[:min(int64(len(buffer)), size-off)], off)
 }
-
-// fillsCache tells the kernel's own reads from direct ones, which alone name a lock owner.
-func fillsCache(in *fuse.ReadIn) bool { return in.ReadFlags&fuse.READ_LOCKOWNER == 0 }
 
 // mayCache says whether a read may fill the page cache, which the kernel uses even for
 // direct I/O files in two cases. A private mapping is a copy by definition. But sendfile
@@ -142,7 +140,7 @@ func (f *segmentFile) mayCache(caller proc.Thread) bool {
 }
 
 // prepare readies the file for n bytes at off, and returns how many fit.
-func (f *segmentFile) prepare(w *worker, off, n int64) (int64, error) {
+func (f *segmentFile) prepare(ctx context.Context, off, n int64) (int64, error) {
 	if err := f.lease.Check(); err != nil || f.draft != nil {
 		return n, err
 	}
@@ -150,9 +148,9 @@ func (f *segmentFile) prepare(w *worker, off, n int64) (int64, error) {
 		return 0, syscall.ENOSPC
 	}
 	if !f.inAll && f.pipe == nil {
-		w.transferring(f.file)
+		fuseloop.MarkRepeatable(ctx)
 	}
-	return n, f.extend(w.ctx, off, off+n)
+	return n, f.extend(ctx, off, off+n)
 }
 
 // extend zeroes the gap below off that O_TRUNC left, and takes what is below end as written.
@@ -171,32 +169,34 @@ func (f *segmentFile) extend(ctx context.Context, off, end int64) error {
 	return nil
 }
 
-func (f *segmentFile) write(w *worker, data []byte, off int64) (int, error) {
-	n, err := f.prepare(w, off, int64(len(data)))
+func (f *segmentFile) write(ctx context.Context, in *fuse.WriteIn, data []byte) (int, error) {
+	off := int64(in.Offset)
+	n, err := f.prepare(ctx, off, int64(len(data)))
 	if err != nil {
 		return 0, err
 	}
-	return int(n), f.store.Write(w.ctx, data[:n], off)
+	return int(n), f.store.Write(ctx, data[:n], off)
 }
 
-func (f *segmentFile) sync(w *worker) error {
+func (f *segmentFile) sync(ctx context.Context) error {
 	switch {
 	case f.draft != nil:
-		if err := f.draft.Sync(w.ctx); err != nil {
+		if err := f.draft.Sync(ctx); err != nil {
 			return err
 		}
 	case f.pipe != nil:
-		return f.pipe.Sync(w.ctx)
+		return f.pipe.Sync(ctx)
 	}
-	return f.fence.Wait(w.ctx)
+	return f.fence.Wait(ctx)
 }
 
-func (f *segmentFile) flush(w *worker, lockOwner uint64) (err error) {
-	defer w.mayOutliveCaller()()
+func (f *segmentFile) flush(ctx context.Context, in *fuse.FlushIn) (err error) {
+	stopWatching := fuseloop.WatchIfSlow(ctx)
+	defer stopWatching()
 	if f.draft != nil || f.pipe != nil {
-		err = f.sync(w)
+		err = f.sync(ctx)
 	}
-	f.tree.holders.close(w.ctx, f, lockOwner)
+	f.tree.holders.close(ctx, f, in.LockOwner)
 	return err
 }
 
@@ -206,14 +206,14 @@ func (f *segmentFile) release() {
 	if f.draft != nil {
 		err = f.draft.Close()
 	} else if f.pipe != nil {
-		err = f.pipe.Sync(t.loop.life)
+		err = f.pipe.Sync(t.loop.Life())
 	}
 	if err != nil && !errors.Is(err, syscall.ESTALE) {
 		t.options.Log.Warn("closing a file failed", "file", f.file.String(), "error", err)
 	}
 	t.holders.release(f)
 	if f.backing != 0 {
-		closeBacking(t.loop.device, f.backing)
+		t.loop.CloseBacking(f.backing)
 	}
 }
 
@@ -229,7 +229,7 @@ func (t *tree) truncate(in *fuse.SetAttrIn, size int64) error {
 	case isOpen && f.draft != nil:
 		return f.draft.Truncate(ctx, size)
 	case n.kind == allFile && t.job.Name(n.segment) != job.HeapName:
-		t.loop.releases.wait()
+		t.loop.AwaitReleases(ctx)
 		return t.job.Resize(ctx, n.segment, size)
 	case size > n.segment.Size():
 		return syscall.EFBIG
@@ -278,31 +278,35 @@ func (t *tree) CopyFileRange(_ <-chan struct{}, in *fuse.CopyFileRangeIn) (uint3
 	if !srcOK || !dstOK {
 		return 0, fuse.EINVAL // callers then read and write; the kernel's own fallback would cache
 	}
-	n, err := dst.copyFrom(t.worker(&in.InHeader), src, int64(in.OffOut), int64(in.OffIn), int64(min(in.Len, math.MaxInt32)))
+	n, err := dst.copyFrom(t.context(&in.InHeader), src, int64(in.OffOut), int64(in.OffIn), int64(min(in.Len, math.MaxInt32)))
 	return uint32(n), t.status(err)
 }
 
+var copyBuffers = sync.Pool{New: func() any { return new([fuseloop.LargestTransfer]byte) }}
+
 // copyFrom may copy less than n, which lets signals in between the calls of a long copy.
-func (f *segmentFile) copyFrom(w *worker, src *segmentFile, to, from, n int64) (_ int64, err error) {
+func (f *segmentFile) copyFrom(ctx context.Context, src *segmentFile, to, from, n int64) (_ int64, err error) {
 	const longest = 256 << 20
 	if n = min(n, src.store.Size()-from, longest); n <= 0 {
 		return 0, nil
 	}
 	buffered := f.inAll || src.draft != nil
 	if buffered {
-		n = min(n, largestTransfer)
+		n = min(n, fuseloop.LargestTransfer)
 	}
 	if err = src.lease.Check(); err == nil {
-		n, err = f.prepare(w, to, n)
+		n, err = f.prepare(ctx, to, n)
 	}
 	if err != nil {
 		return 0, err
 	}
 	if !buffered {
-		return n, f.tree.job.Copy(w.ctx, job.Place{File: f.file, Offset: to}, job.Place{File: src.file, Offset: from}, n)
+		return n, f.tree.job.Copy(ctx, job.Place{File: f.file, Offset: to}, job.Place{File: src.file, Offset: from}, n)
 	}
-	buffer := w.out[len(w.out)-largestTransfer:][:n]
-	data, err := src.store.Read(w.ctx, buffer, from)
+	whole := copyBuffers.Get().(*[fuseloop.LargestTransfer]byte)
+	defer copyBuffers.Put(whole)
+	buffer := whole[:n]
+	data, err := src.store.Read(ctx, buffer, from)
 	if err != nil {
 		return 0, err
 	}
@@ -310,5 +314,5 @@ func (f *segmentFile) copyFrom(w *worker, src *segmentFile, to, from, n int64) (
 		data.Data = buffer[:copy(buffer, data.Data)]
 	}
 	defer data.Release()
-	return n, f.store.Write(w.ctx, data.Data, to)
+	return n, f.store.Write(ctx, data.Data, to)
 }

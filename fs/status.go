@@ -1,6 +1,7 @@
 package fs
 
 import (
+	"context"
 	"encoding/json"
 	"os"
 	"path/filepath"
@@ -27,13 +28,18 @@ type Daemon struct {
 	Goroutines int `json:"goroutines"`
 	Nodes      int `json:"nodes"`
 	OpenFiles  int `json:"open_files"`
+
+	// Small reads or writes that shared a round trip form a batch.
+	Batches         int64 `json:"batches"`
+	BatchedRequests int64 `json:"batched_requests"`
 }
 
 func (t *tree) statusText() []byte {
 	status := Status{Status: t.job.Status(), Passthrough: t.noPassthrough == "", PassthroughReason: t.noPassthrough, Details: t.options.Details()}
 	t.mu.RLock()
-	status.Daemon = Daemon{os.Getpid(), runtime.NumGoroutine(), len(t.nodes), len(t.handles)}
+	status.Daemon = Daemon{Pid: os.Getpid(), Goroutines: runtime.NumGoroutine(), Nodes: len(t.nodes), OpenFiles: len(t.handles)}
 	t.mu.RUnlock()
+	status.Daemon.Batches, status.Daemon.BatchedRequests = t.loop.Batches()
 	return asJSON(status)
 }
 
@@ -64,7 +70,7 @@ type document struct {
 	started bool
 }
 
-func (d *document) read(_ *worker, in *fuse.ReadIn, buffer []byte) (job.View, error) {
+func (d *document) read(_ context.Context, in *fuse.ReadIn, buffer []byte) (job.View, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.started && in.Offset == 0 && d.node.kind == statusFile {

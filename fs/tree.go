@@ -12,6 +12,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"shmemfs/fs/fuseloop"
 	"shmemfs/internal/job"
 )
 
@@ -66,11 +67,11 @@ func (n node) inode() uint64 {
 	return (n.segment.ID*mix+place)&(firstFreshID-1) | firstFreshID
 }
 
-// tree implements the requests that go-fuse decodes.
+// tree is the fuseloop.Handler of one mount.
 type tree struct {
 	fuse.RawFileSystem
 	job     *job.Job
-	loop    *loop
+	loop    *fuseloop.Loop
 	options Options
 	started time.Time
 	holders holders
@@ -83,11 +84,16 @@ type tree struct {
 	handles map[uint64]handle
 }
 
-func newTree(j *job.Job, l *loop, options Options) *tree {
+func newTree(j *job.Job, options Options) *tree {
 	return &tree{
-		RawFileSystem: fuse.NewDefaultRawFileSystem(), job: j, loop: l, options: options, started: time.Now(),
+		RawFileSystem: fuse.NewDefaultRawFileSystem(), job: j, options: options, started: time.Now(),
 		nodes: map[uint64]node{}, handles: map[uint64]handle{},
 	}
+}
+
+func (t *tree) Start(loop *fuseloop.Loop, capabilities uint64) {
+	t.loop = loop
+	t.probePassthrough(capabilities)
 }
 
 func (t *tree) node(id uint64) node {
@@ -106,12 +112,9 @@ func (t *tree) setNode(id uint64, n node) {
 	t.nodes[id] = n
 }
 
-func (t *tree) worker(header *fuse.InHeader) *worker {
-	w, _ := t.loop.find(header.Unique)
-	return w
-}
+func (t *tree) context(header *fuse.InHeader) context.Context { return t.loop.Context(header) }
 
-func (t *tree) context(header *fuse.InHeader) context.Context { return t.worker(header).ctx }
+func (t *tree) status(err error) fuse.Status { return t.loop.Status(err) }
 
 type entry struct {
 	name string
@@ -266,9 +269,9 @@ func (t *tree) describe(n node, attr *fuse.Attr) {
 	attr.SetTimes(&n.found, &n.found, &n.found)
 	switch {
 	case n.draft != nil:
-		attr.Size, attr.Blksize = uint64(n.draft.Size()), largestTransfer
+		attr.Size, attr.Blksize = uint64(n.draft.Size()), fuseloop.LargestTransfer
 	case n.kind == partFile || n.kind == allFile:
-		attr.Size, attr.Blksize = uint64(n.segment.Size()), largestTransfer
+		attr.Size, attr.Blksize = uint64(n.segment.Size()), fuseloop.LargestTransfer
 	default:
 		attr.Size = uint64(len(t.text(n)))
 	}

@@ -18,6 +18,7 @@ import (
 	"shmemfs/config"
 	"shmemfs/config/units"
 	shmemfs "shmemfs/fs"
+	"shmemfs/fs/fuseloop"
 	"shmemfs/heap"
 	"shmemfs/keyxchg"
 	"shmemfs/rdma"
@@ -73,12 +74,12 @@ func doctorCommand() *cobra.Command {
 }
 
 func (d *doctor) checkFUSE() bool {
-	device, err := shmemfs.OpenDevice()
+	device, err := fuseloop.OpenDevice()
 	if !d.check("fuse", err, "/dev/fuse opens") {
 		return false
 	}
 	_ = unix.Close(device)
-	if path, err := shmemfs.Fusermount(); err != nil && os.Geteuid() == 0 {
+	if path, err := fuseloop.Fusermount(); err != nil && os.Geteuid() == 0 {
 		d.note("fusermount", "%v", err)
 	} else if !d.check("fusermount", err, path) {
 		return false
@@ -122,7 +123,7 @@ func (d *doctor) trial(transport string, npes int, try func(dirs []string) error
 		if err := supervise.Background(spec, func(string) {}); err != nil {
 			return err
 		}
-		defer func() { _ = shmemfs.Unmount(spec.Dir) }()
+		defer func() { _ = fuseloop.Unmount(spec.Dir) }()
 		dirs = append(dirs, spec.Dir)
 	}
 	return try(dirs)

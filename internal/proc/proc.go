@@ -33,9 +33,10 @@ type Urgency int
 
 // In rising order.
 const (
-	Calm      Urgency = iota // none that should end a blocked call
-	Signalled                // one that should
-	Dying                    // it will never return to its program
+	Calm        Urgency = iota // none that should end a blocked call
+	Signalled                  // one that should, such as a handled SIGALRM
+	Terminating                // a handled SIGINT, SIGTERM, SIGHUP or SIGQUIT
+	Dying                      // it will never return to its program
 )
 
 func mask(signals ...unix.Signal) (bits uint64) {
@@ -49,20 +50,34 @@ func mask(signals ...unix.Signal) (bits uint64) {
 var harmless = mask(unix.SIGCHLD, unix.SIGURG, unix.SIGWINCH, unix.SIGPROF, unix.SIGVTALRM, unix.SIGCONT,
 	unix.SIGSTOP, unix.SIGTSTP, unix.SIGTTIN, unix.SIGTTOU)
 
-// Urgency looks at the thread's signals. One that cannot be seen counts as Signalled.
-func (t Thread) Urgency() Urgency {
+var terminating = mask(unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT)
+
+// Urgency looks at the thread's pending signals. A thread is not visible if it is in
+// another PID namespace, which FUSE reports as thread 0, or if /proc hides it.
+func (t Thread) Urgency() (_ Urgency, visible bool) {
 	status := values(t.path("status"))
 	bits := func(name string) uint64 {
 		n, _ := strconv.ParseUint(status[name], 16, 64)
 		return n
 	}
-	switch pending := (bits("SigPnd") | bits("ShdPnd")) &^ bits("SigBlk"); {
-	case pending&mask(unix.SIGKILL) != 0 || t.Killed():
-		return Dying
-	case pending&^harmless != 0 || len(status) == 0:
-		return Signalled
+	pending := (bits("SigPnd") | bits("ShdPnd")) &^ bits("SigBlk") &^ bits("SigIgn") &^ harmless
+	// The kernel turns most fatal signals into SIGKILL at once, but not those that dump
+	// core. A debugger may still discard any but SIGKILL.
+	fatal := mask(unix.SIGKILL)
+	if status["TracerPid"] == "0" {
+		fatal = ^bits("SigCgt")
 	}
-	return Calm
+	switch {
+	case len(status) == 0:
+		return Calm, false
+	case pending&fatal != 0 || t.Killed():
+		return Dying, true
+	case pending&terminating != 0:
+		return Terminating, true
+	case pending != 0:
+		return Signalled, true
+	}
+	return Calm, true
 }
 
 // These are among the kernel's flags for a task.

@@ -18,7 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shmemfs/cmd/shmemfs/internal/daemon"
-	"shmemfs/fs"
+	"shmemfs/fs/fuseloop"
 	"shmemfs/keyxchg/rpc"
 )
 
@@ -81,7 +81,7 @@ func Background(spec daemon.Spec, warn func(string)) error {
 		return nil
 	}
 	if ended := c.Wait(); err != nil {
-		return errors.Join(fmt.Errorf("the daemon died (%w): run it with -o foreground to see why", ended), fs.ClearDead(spec.Dir))
+		return errors.Join(fmt.Errorf("the daemon died (%w): run it with -o foreground to see why", ended), fuseloop.ClearDead(spec.Dir))
 	}
 	return errors.New(r.Problem)
 }

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shmemfs/cmd/shmemfs/internal/daemon"
-	"shmemfs/fs"
+	"shmemfs/fs/fuseloop"
 	"shmemfs/keyxchg/rpc"
 )
 
@@ -107,7 +107,7 @@ func (r *Run) start(spec daemon.Spec, statuses chan<- int) (*child, error) {
 		if _, err := os.Lstat(spec.Dir); !os.IsNotExist(err) {
 			r.say(fmt.Sprintf("the process of PE %d died", spec.PE))
 			endSession(c.Process.Pid, true)
-			if err := fs.ClearDead(spec.Dir); err != nil {
+			if err := fuseloop.ClearDead(spec.Dir); err != nil {
 				r.say(err.Error())
 			}
 			_ = os.Remove(spec.Dir)

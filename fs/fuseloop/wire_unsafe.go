@@ -1,4 +1,4 @@
-package fs
+package fuseloop
 
 import (
 	"unsafe"
@@ -35,19 +35,20 @@ func view[T any](buffer []byte) *T {
 	return (*T)(unsafe.Pointer(&buffer[:unsafe.Sizeof(structure)][0]))
 }
 
-// openBacking lets the kernel pass a file's I/O straight to fd.
-func openBacking(device int, fd uintptr) (int32, error) {
+// OpenBacking registers fd for passthrough, and returns the id that the reply to an OPEN names.
+func (l *Loop) OpenBacking(fd uintptr) (int32, error) {
 	const request = 0x4010e501
-	id, _, code := unix.Syscall(unix.SYS_IOCTL, uintptr(device), request, uintptr(unsafe.Pointer(&fuse.BackingMap{Fd: int32(fd)})))
+	id, _, code := unix.Syscall(unix.SYS_IOCTL, uintptr(l.device), request, uintptr(unsafe.Pointer(&fuse.BackingMap{Fd: int32(fd)})))
 	if code != 0 {
 		return 0, code
 	}
 	return int32(id), nil
 }
 
-func closeBacking(device int, id int32) {
+// CloseBacking forgets an id. Files that are open with it keep working.
+func (l *Loop) CloseBacking(id int32) {
 	const request = 0x4004e502
-	_, _, _ = unix.Syscall(unix.SYS_IOCTL, uintptr(device), request, uintptr(unsafe.Pointer(&id)))
+	_, _, _ = unix.Syscall(unix.SYS_IOCTL, uintptr(l.device), request, uintptr(unsafe.Pointer(&id)))
 }
 
 func currentCPU() int {
