@@ -14,6 +14,16 @@ import (
 // Span pairs Len bytes at Local in a caller's buffer with as many at Remote in a segment.
 type Span struct{ Local, Remote, Len int64 }
 
+// Stripe returns the i-th of n nearly equal parts of the span, for moving them side by side.
+func (s Span) Stripe(i, n int) Span {
+	start := s.Len / int64(n) * int64(i)
+	length := s.Len / int64(n)
+	if i == n-1 {
+		length = s.Len - start
+	}
+	return Span{Local: s.Local + start, Remote: s.Remote + start, Len: length}
+}
+
 // Length is the bytes of all the spans.
 func Length(spans []Span) (n int64) {
 	for _, span := range spans {
@@ -178,6 +188,9 @@ func (s *Segment) StoreFrom(source *Segment, spans []Span) error {
 	return nil
 }
 
+// ErrCut is the error for a fault on mapped memory.
+var ErrCut = errno.New(unix.EIO, "the memory's backing file was truncated, or its file system is full")
+
 // Guard runs use, and turns a fault on mapped memory into an error. That happens
 // when someone truncates a backing file, or its file system is full.
 func Guard(use func() error) (err error) {
@@ -186,7 +199,7 @@ func Guard(use func() error) (err error) {
 		switch problem := recover().(type) {
 		case nil:
 		case interface{ Addr() uintptr }:
-			err = errno.New(unix.EIO, "the memory's backing file was truncated, or its file system is full")
+			err = ErrCut
 		default:
 			panic(problem)
 		}

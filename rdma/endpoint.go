@@ -4,6 +4,7 @@ package rdma
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"sync"
@@ -25,9 +26,9 @@ type endpoint struct {
 	end     context.CancelCauseFunc
 	closed  func()
 
-	posting sync.RWMutex // read-locked to use qp, and write-locked to retire it
-	credits chan struct{}
-	asking  sync.Mutex // an initiator has one request out at a time
+	posting sync.RWMutex  // read-locked to use qp, and write-locked to retire it
+	credits chan struct{} // a semaphore for flights
+	asking  chan struct{} // a lock: an initiator has one request out at a time
 
 	// A target's.
 	markDrained func()
@@ -47,7 +48,7 @@ func shape(target bool) ibv.Shape {
 }
 
 func (r *rail) adopt(qp *ibv.QueuePair, target bool) *endpoint {
-	e := &endpoint{rail: r, qp: qp, target: target, credits: make(chan struct{}, flightsPerPeer), drained: make(chan struct{}), replying: map[uint64]bool{}}
+	e := &endpoint{rail: r, qp: qp, target: target, credits: make(chan struct{}, flightsPerPeer), asking: make(chan struct{}, 1), drained: make(chan struct{}), replying: map[uint64]bool{}}
 	e.life, e.end = context.WithCancelCause(context.Background())
 	e.markDrained, e.closed = sync.OnceFunc(func() { close(e.drained) }), sync.OnceFunc(e.destroy)
 	r.mu.Lock()
@@ -70,7 +71,7 @@ func (e *endpoint) close() {
 }
 
 func (e *endpoint) destroy() {
-	e.posting.Lock() // whoever comes later finds its life over
+	e.posting.Lock() // later calls of use see that life has ended, and post nothing
 	e.qp.Halt()
 	e.posting.Unlock()
 	if e.target {
@@ -90,24 +91,34 @@ func (e *endpoint) destroy() {
 	}
 }
 
-// use runs do on the queue pair, unless that has failed.
-func (e *endpoint) use(do func() error) bool {
+// use runs do on the queue pair. It fails with errBroken if that has failed, or if do does.
+func (e *endpoint) use(do func() error) error {
 	e.posting.RLock()
 	defer e.posting.RUnlock()
 	if e.life.Err() != nil {
-		return false
+		return errBroken
 	}
 	if err := do(); err != nil {
 		e.end(err)
-		return false
+		return errBroken
 	}
-	return true
+	return nil
 }
 
-// await reports whether the slot's completion came, and was a success.
-func (e *endpoint) await(s *slot) (ibv.Completion, bool) {
+var (
+	// errBroken means that the endpoint's life has ended. failure gives the cause.
+	errBroken = errors.New("the endpoint has failed")
+	// errStopped means that the caller's context ended while its work was still with the device.
+	errStopped = errors.New("the call was given up")
+)
+
+// await waits for the slot's completion. It fails with errBroken, or with errStopped,
+// after which the slot can be awaited again.
+func (e *endpoint) await(ctx context.Context, s *slot) (ibv.Completion, error) {
 	r, options := e.rail, &e.rail.owner.options
+	var stop <-chan struct{}
 	if len(s.done) == 0 && !spin.Until(options.Spin, func() bool { return r.tryPoll() && len(s.done) > 0 }) {
+		stop = ctx.Done()
 		r.notify(1)
 		defer r.sleepers.Add(-1)
 		silence := time.AfterFunc(options.Timeout, func() { e.end(errno.Silent("it", options.Timeout)) })
@@ -117,16 +128,37 @@ func (e *endpoint) await(s *slot) (ibv.Completion, bool) {
 	select {
 	case c = <-s.done:
 		s.armed = false
+	case <-stop:
+		return c, errStopped
 	case <-e.life.Done():
 		var came bool
-		if c, came = s.disarm(); !came {
-			return c, false
+		c, came = s.disarm()
+		if !came {
+			return c, errBroken
 		}
 	}
 	if c.Status != ibv.Success {
 		e.end(c.Status)
+		return c, errBroken
 	}
-	return c, c.Status == ibv.Success
+	return c, nil
+}
+
+// finishInBackground waits for work that its caller gave up, and calls release once the
+// device has no more use for the slots. That work must touch only the rail's own memory.
+func (e *endpoint) finishInBackground(slots []*slot, release func()) {
+	e.rail.background.Go(func() {
+		defer release()
+		for _, s := range slots {
+			if !s.armed {
+				continue
+			}
+			if _, err := e.await(context.Background(), s); err != nil {
+				e.close()
+				return
+			}
+		}
+	})
 }
 
 // failure destroys the queue pair, so that buffers can be used again, and says why.

@@ -3,6 +3,7 @@
 package rdma
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"slices"
@@ -25,43 +26,66 @@ const (
 var order = binary.LittleEndian
 
 // ask has the target run at most opsPerMessage ops.
-func (e *endpoint) ask(segment uint64, ops []heap.Op) error {
-	e.asking.Lock()
-	defer e.asking.Unlock()
-	r := e.rail
-	s := <-r.messages
-	defer func() {
-		s.disarm()
-		s.twin.disarm()
-		r.messages <- s
-	}()
+func (e *endpoint) ask(ctx context.Context, segment uint64, ops []heap.Op) error {
+	if err := transport.Acquire(ctx, e.asking); err != nil {
+		return err
+	}
+	s, err := takeSlot(ctx, e.rail.messages)
+	if err != nil {
+		<-e.asking
+		return err
+	}
+	code, err := e.roundTrip(ctx, s, segment, ops)
+	if errors.Is(err, errStopped) {
+		e.finishInBackground([]*slot{s, s.twin}, func() { e.endRequest(s) })
+		return context.Cause(ctx)
+	}
+	defer e.endRequest(s)
+	if err != nil {
+		return e.failure()
+	}
+	return transport.Refusal(code)
+}
+
+func (e *endpoint) endRequest(s *slot) {
+	s.disarm()
+	s.twin.disarm()
+	e.rail.messages <- s
+	<-e.asking
+}
+
+// roundTrip sends ops from the slot, and fills in their results. It fails as await does.
+func (e *endpoint) roundTrip(ctx context.Context, s *slot, segment uint64, ops []heap.Op) (syscall.Errno, error) {
 	question, answer := s.buffer[:8+len(ops)*heap.OpSize], s.buffer[requestBytes:]
 	order.PutUint64(question, segment)
 	for i := range ops {
 		ops[i].Encode(question[8+i*heap.OpSize:])
 	}
-	sent := e.use(func() error {
-		if err := e.qp.Receive(s.arm(), answer, r.region.LKey); err != nil {
+	err := e.use(func() error {
+		if err := e.qp.Receive(s.arm(), answer, e.rail.region.LKey); err != nil {
 			return err
 		}
 		return e.send(s.twin.arm(), question, ibv.Solicited)
 	})
-	if !sent {
-		return e.failure()
+	if err != nil {
+		return 0, err
 	}
-	c, ok := e.await(s)
-	if ok { // the buffer is the device's until this too has completed
-		_, ok = e.await(s.twin)
+	c, err := e.await(ctx, s)
+	if err != nil {
+		return 0, err
 	}
-	if ok && c.Length != 8+8*len(ops) {
+	// The buffer is the device's until the SEND too has completed.
+	if _, err := e.await(ctx, s.twin); err != nil {
+		return 0, err
+	}
+	if c.Length != 8+8*len(ops) {
 		e.end(errors.New("malformed reply"))
-	} else if ok {
-		for i := range ops {
-			ops[i].Result = order.Uint64(answer[8+8*i:])
-		}
-		return transport.Refusal(syscall.Errno(order.Uint64(answer)))
+		return 0, errBroken
 	}
-	return e.failure()
+	for i := range ops {
+		ops[i].Result = order.Uint64(answer[8+8*i:])
+	}
+	return syscall.Errno(order.Uint64(answer)), nil
 }
 
 // send signals every message, since only a completion frees its place in the queue.
@@ -98,7 +122,7 @@ func (e *endpoint) perform(index uint64, ops []heap.Op) {
 	e.mu.Lock()
 	e.replying[index] = true
 	e.mu.Unlock()
-	sent := e.use(func() error {
+	err := e.use(func() error {
 		segment, err := r.owner.exports.Retain(order.Uint64(buffer))
 		if err == nil {
 			err = segment.Apply(ops)
@@ -110,7 +134,7 @@ func (e *endpoint) perform(index uint64, ops []heap.Op) {
 		}
 		return e.send(workID(reply, index, 0), buffer[:8+8*len(ops)], 0)
 	})
-	if !sent {
+	if err != nil {
 		e.replied(index)
 	}
 }

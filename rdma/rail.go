@@ -3,6 +3,7 @@
 package rdma
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"sync"
@@ -29,6 +30,8 @@ type rail struct {
 	flights  chan *slot // free ones, for reads and writes
 	messages chan *slot // free ones, for requests to a peer's CPU
 	inbound  []byte     // the shared receive queue's buffers
+
+	background sync.WaitGroup // waits for work that callers gave up
 
 	polling  sync.Mutex
 	sleepers atomic.Int32
@@ -77,11 +80,27 @@ func (s *slot) arm() uint64 {
 
 // disarm stops waiting, and returns the completion if that has come.
 func (s *slot) disarm() (c ibv.Completion, came bool) {
-	if came = s.armed && s.id.Swap(0) == 0; came {
+	came = s.armed && s.id.Swap(0) == 0
+	if came {
 		c = <-s.done
 	}
 	s.armed = false
 	return c, came
+}
+
+// takeSlot waits for a free slot, unless ctx ends first.
+func takeSlot(ctx context.Context, free <-chan *slot) (*slot, error) {
+	select {
+	case s := <-free:
+		return s, nil
+	default: // only now is ctx's Done channel worth allocating
+	}
+	select {
+	case s := <-free:
+		return s, nil
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
 }
 
 func openRail(owner *verbs, choice Choice) (_ *rail, err error) {
@@ -168,6 +187,7 @@ func (r *rail) start(open func() (ibv.Signal, error), run func(ibv.Signal)) erro
 }
 
 func (r *rail) close() {
+	r.background.Wait()
 	for i := len(r.undo) - 1; i >= 0; i-- {
 		r.undo[i]()
 	}

@@ -5,9 +5,12 @@ package rdma
 import (
 	"context"
 	"errors"
+	"fmt"
+	"time"
 
 	"shmemfs/heap"
 	"shmemfs/rdma/internal/ibv"
+	"shmemfs/transport"
 )
 
 const (
@@ -18,6 +21,10 @@ const (
 
 	// The last byte of a slot takes the READ that follows a put.
 	bouncedFlightBytes = flightBytes - 64
+
+	// landingTime is how long a get that was given up waits for each flight of READs
+	// into the caller's memory, before it ends the endpoint to stop them.
+	landingTime = 80 * time.Millisecond
 )
 
 // transfer is one get or put on one rail. It goes out in flights: chains of
@@ -30,6 +37,9 @@ type transfer struct {
 	direct bool
 	base   uint64
 	rkey   uint32
+
+	air              [depth]*slot // a ring of the flights that have not landed
+	launched, landed int
 }
 
 // cursor is a place in a list of spans.
@@ -60,51 +70,110 @@ func (t *transfer) flight(c *cursor, each func(piece heap.Span, packed int64)) {
 	}
 }
 
-func (t *transfer) run(spans []heap.Span) error {
+// run moves the spans. Only a get may be given a context that ends.
+func (t *transfer) run(ctx context.Context, spans []heap.Span) error {
 	if t.life.Err() != nil {
 		return t.failure()
 	}
-	var air [depth]*slot
-	launched, landed, ok := 0, 0, true
-	toLaunch, toLand := cursor{spans: spans}, cursor{spans: spans}
 	defer func() {
-		for ; landed < launched; landed++ {
-			t.giveBack(air[landed%depth])
+		for t.landed < t.launched {
+			t.retireOldest()
 		}
 	}()
-	for ok && (toLaunch.more() || landed < launched) {
+	switch err := t.fly(ctx, spans); {
+	case err == nil:
+		return nil
+	case errors.Is(err, errBroken):
+		return t.explainFailure()
+	case errors.Is(err, errStopped):
+		return t.abandon(context.Cause(ctx))
+	default:
+		return t.abandon(err)
+	}
+}
+
+// fly keeps up to depth flights in the air, until all have landed or something fails.
+func (t *transfer) fly(ctx context.Context, spans []heap.Span) (err error) {
+	toLaunch, toLand := cursor{spans: spans}, cursor{spans: spans}
+	for err == nil && (toLaunch.more() || t.landed < t.launched) {
 		var s *slot
-		if toLaunch.more() && launched-landed < depth {
-			s = t.borrow(launched == landed)
+		switch {
+		case ctx.Err() != nil:
+			return errStopped
+		case t.landed == t.launched:
+			// Only a transfer that holds no slot may wait for one, or two could deadlock.
+			s, err = t.borrow(ctx)
+		case toLaunch.more() && t.launched-t.landed < depth:
+			s = t.tryBorrow()
 		}
 		if s != nil {
-			air[launched%depth] = s
-			launched++
-			ok = t.launch(s, &toLaunch)
-		} else if ok = landed < launched && t.land(air[landed%depth], &toLand); ok {
-			t.giveBack(air[landed%depth])
-			landed++
-		}
-	}
-	if ok {
-		return nil
-	}
-	err := t.failure()
-	cause, _ := errors.AsType[workError](context.Cause(t.life))
-	for i := landed; i < launched; i++ {
-		if cause == (workError{ibv.AccessDenied, air[i%depth].index}) {
-			return heap.ErrStale // its own key was revoked
+			t.air[t.launched%depth] = s
+			t.launched++
+			err = t.launch(s, &toLaunch)
+		} else if err == nil {
+			err = t.land(ctx, &toLand)
 		}
 	}
 	return err
 }
 
-// borrow gives nil if there is no slot. Only a transfer that holds none may wait for one.
-func (t *transfer) borrow(wait bool) *slot {
-	if wait {
-		t.credits <- struct{}{}
-		return <-t.rail.flights
+// abandon ends a get early. When it returns, the device no longer writes to t.local.
+func (t *transfer) abandon(cause error) error {
+	if t.direct {
+		if err := t.awaitDirectFlights(); err != nil {
+			return fmt.Errorf("%w; %w", cause, err)
+		}
+		return cause
 	}
+	e := t.endpoint
+	for ; t.landed < t.launched; t.landed++ {
+		s := t.air[t.landed%depth]
+		e.finishInBackground([]*slot{s}, func() { e.giveBack(s) })
+	}
+	return cause
+}
+
+func (t *transfer) awaitDirectFlights() error {
+	for t.landed < t.launched {
+		ctx, cancel := context.WithTimeout(context.Background(), landingTime)
+		_, err := t.await(ctx, t.air[t.landed%depth])
+		cancel()
+		if err != nil {
+			t.end(errors.New("a get was given up while the PE was not answering"))
+			return t.failure()
+		}
+		t.retireOldest()
+	}
+	return nil
+}
+
+// explainFailure tells a transfer whose own key was revoked from those that failed along with it.
+func (t *transfer) explainFailure() error {
+	err := t.failure()
+	cause, _ := errors.AsType[workError](context.Cause(t.life))
+	for i := t.landed; i < t.launched; i++ {
+		if cause == (workError{ibv.AccessDenied, t.air[i%depth].index}) {
+			return heap.ErrStale
+		}
+	}
+	return err
+}
+
+// borrow waits for a slot. It fails with errStopped.
+func (e *endpoint) borrow(ctx context.Context) (*slot, error) {
+	if transport.Acquire(ctx, e.credits) != nil {
+		return nil, errStopped
+	}
+	s, err := takeSlot(ctx, e.rail.flights)
+	if err != nil {
+		<-e.credits
+		return nil, errStopped
+	}
+	return s, nil
+}
+
+// tryBorrow gives nil if no slot is free.
+func (t *transfer) tryBorrow() *slot {
 	select {
 	case t.credits <- struct{}{}:
 	default:
@@ -119,13 +188,19 @@ func (t *transfer) borrow(wait bool) *slot {
 	}
 }
 
-func (t *transfer) giveBack(s *slot) {
+func (e *endpoint) giveBack(s *slot) {
 	s.disarm()
-	t.rail.flights <- s
-	<-t.credits
+	e.rail.flights <- s
+	<-e.credits
 }
 
-func (t *transfer) launch(s *slot, c *cursor) bool {
+func (t *transfer) retireOldest() {
+	t.giveBack(t.air[t.landed%depth])
+	t.landed++
+}
+
+// launch posts the next flight. It fails with errBroken.
+func (t *transfer) launch(s *slot, c *cursor) error {
 	var chain [ibv.MostWork]ibv.Work
 	work := chain[:0]
 	err := heap.Guard(func() error {
@@ -136,7 +211,8 @@ func (t *transfer) launch(s *slot, c *cursor) bool {
 				w.Local, w.LKey = ibv.Address(s.buffer[packed:]), t.rail.region.LKey
 			}
 			if t.put {
-				if w.Opcode = ibv.Write; !t.direct {
+				w.Opcode = ibv.Write
+				if !t.direct {
 					copy(s.buffer[packed:], mine)
 				}
 				if !t.direct && int(piece.Len) <= t.qp.Inline {
@@ -149,7 +225,7 @@ func (t *transfer) launch(s *slot, c *cursor) bool {
 	})
 	if err != nil {
 		t.end(err)
-		return false
+		return errBroken
 	}
 	if last := work[len(work)-1]; t.put && !c.more() {
 		// A WRITE's completion says only that the peer's NIC has the bytes. A READ
@@ -164,16 +240,18 @@ func (t *transfer) launch(s *slot, c *cursor) bool {
 	return t.use(func() error { return t.qp.Post(work) })
 }
 
-func (t *transfer) land(s *slot, c *cursor) bool {
-	if _, ok := t.await(s); !ok || t.put || t.direct {
-		return ok
+// land waits for the oldest flight. It fails as await does, or with heap.ErrCut.
+func (t *transfer) land(ctx context.Context, c *cursor) error {
+	s := t.air[t.landed%depth]
+	if _, err := t.await(ctx, s); err != nil {
+		return err
 	}
-	err := heap.Guard(func() error {
+	defer t.retireOldest()
+	if t.put || t.direct {
+		return nil
+	}
+	return heap.Guard(func() error {
 		t.flight(c, func(piece heap.Span, packed int64) { copy(t.local[piece.Local:][:piece.Len], s.buffer[packed:]) })
 		return nil
 	})
-	if err != nil {
-		t.end(err)
-	}
-	return err == nil
 }

@@ -3,6 +3,7 @@
 package rdma
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -12,8 +13,6 @@ import (
 	"strings"
 	"sync"
 	"syscall"
-
-	"golang.org/x/sync/errgroup"
 
 	"shmemfs/heap"
 	"shmemfs/internal/errno"
@@ -202,7 +201,7 @@ func (c *conn) probe(key transport.Key) error {
 		return err
 	}
 	for rail, s := range c.sides {
-		if err := r.moveOn(rail, false, make([]byte, 1), []heap.Span{{Len: 1}}); err != nil {
+		if err := r.moveOn(context.Background(), rail, false, make([]byte, 1), []heap.Span{{Len: 1}}); err != nil {
 			return fmt.Errorf("%s does not reach the PE's port (%v): check the fabric, or choose others with device=", s.offer.Name, context.Cause(s.endpoint.life))
 		}
 	}
@@ -226,41 +225,57 @@ type region struct {
 	memoryKey
 }
 
-func (r *region) Get(local []byte, spans []heap.Span) error { return r.move(false, local, spans) }
-func (r *region) Put(local []byte, spans []heap.Span) error { return r.move(true, local, spans) }
+var _ transport.Stoppable = (*region)(nil)
+
+func (r *region) Get(local []byte, spans []heap.Span) error {
+	return r.GetUntil(context.Background(), local, spans)
+}
+
+func (r *region) GetUntil(ctx context.Context, local []byte, spans []heap.Span) error {
+	return r.move(ctx, false, local, spans)
+}
+
+func (r *region) Put(local []byte, spans []heap.Span) error {
+	return r.move(context.Background(), true, local, spans)
+}
 
 // move stripes one long span over the rails. Several spans keep to one, and so keep their order.
-func (r *region) move(put bool, local []byte, spans []heap.Span) error {
+func (r *region) move(ctx context.Context, put bool, local []byte, spans []heap.Span) error {
 	if err := heap.CheckSpans(spans, r.Size); err != nil {
 		return err
 	}
 	const worthStriping = 256 << 10
-	rails := int64(len(r.conn.sides))
+	rails := len(r.conn.sides)
 	if rails == 1 || len(spans) != 1 || spans[0].Len < worthStriping {
-		return r.moveOn(0, put, local, spans)
+		return r.moveOn(ctx, 0, put, local, spans)
 	}
-	var group errgroup.Group
-	whole := spans[0]
+	var group sync.WaitGroup
+	failures := make([]error, rails)
 	for rail := range rails {
-		start, end := whole.Len*rail/rails, whole.Len*(rail+1)/rails
-		group.Go(func() error {
-			return r.moveOn(int(rail), put, local, []heap.Span{{Local: whole.Local + start, Remote: whole.Remote + start, Len: end - start}})
-		})
+		stripe := []heap.Span{spans[0].Stripe(rail, rails)}
+		group.Go(func() { failures[rail] = r.moveOn(ctx, rail, put, local, stripe) })
 	}
-	return group.Wait()
+	group.Wait()
+	// The caller must hear of a rail that is lost, even if another only stopped.
+	if i := slices.IndexFunc(failures, func(err error) bool { return errors.Is(err, syscall.EHOSTDOWN) }); i >= 0 {
+		return failures[i]
+	}
+	return cmp.Or(failures...)
 }
 
-func (r *region) moveOn(rail int, put bool, local []byte, spans []heap.Span) error {
+func (r *region) moveOn(ctx context.Context, rail int, put bool, local []byte, spans []heap.Span) error {
 	t := transfer{endpoint: r.conn.sides[rail].endpoint, put: put, local: local, base: r.Address, rkey: r.RKeys[rail]}
 	if known := r.conn.verbs.registration(local); known != nil {
 		t.direct, t.lkey = true, known.regions[rail].LKey
 	}
-	return t.run(spans)
+	return t.run(ctx, spans)
 }
 
-func (r *region) Apply(all []heap.Op) error {
+func (r *region) Apply(ops []heap.Op) error { return r.ApplyUntil(context.Background(), ops) }
+
+func (r *region) ApplyUntil(ctx context.Context, all []heap.Op) error {
 	for ops := range slices.Chunk(all, opsPerMessage) {
-		if err := r.conn.sides[0].endpoint.ask(r.Number, ops); err != nil {
+		if err := r.conn.sides[0].endpoint.ask(ctx, r.Number, ops); err != nil {
 			return err
 		}
 	}

@@ -4,6 +4,8 @@ package rdma
 
 import (
 	"log/slog"
+	"os/exec"
+	"slices"
 	"testing"
 	"time"
 
@@ -34,6 +36,22 @@ func open(t *testing.T, device string, cm bool) transport.Transport {
 	return v
 }
 
+// setLink changes the guest's link between the two devices, and waits until their ports follow.
+func setLink(t *testing.T, state string) {
+	if output, err := exec.Command("ip", "link", "set", "rdma1", state).CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, output)
+	}
+	for deadline := time.Now().Add(10 * time.Second); state == "up"; time.Sleep(10 * time.Millisecond) {
+		ports, err := Discover()
+		if err == nil && !slices.ContainsFunc(ports, func(p Port) bool { return p.State != Active }) {
+			return
+		}
+		if time.Now().After(deadline) {
+			t.Fatalf("the ports did not come back: %v, %v", ports, err)
+		}
+	}
+}
+
 func TestConformance(t *testing.T) {
 	for _, c := range []struct {
 		name, initiator, target string
@@ -44,9 +62,16 @@ func TestConformance(t *testing.T) {
 		{"rails", "rxe0+rxe1", "rxe1+rxe0", false},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			transporttest.Run(t, func(t *testing.T) *transporttest.Pair {
-				return transporttest.Connect(t, open(t, c.initiator, c.cm), open(t, c.target, c.cm))
-			})
+			connect := func(t *testing.T) *transporttest.Pair {
+				pair := transporttest.Connect(t, open(t, c.initiator, c.cm), open(t, c.target, c.cm))
+				pair.CutFabric = func() func() {
+					setLink(t, "down")
+					return func() { setLink(t, "up") }
+				}
+				return pair
+			}
+			transporttest.Run(t, connect)
+			transporttest.RunStoppable(t, connect)
 		})
 	}
 }

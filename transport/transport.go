@@ -87,12 +87,33 @@ type Region interface {
 //
 // Each method is its namesake in Region, except that it returns the context's cause
 // soon after ctx ends, even if the peer is silent. It then no longer touches its
-// arguments, and the connection stays usable for other calls if the transport can manage that.
+// arguments, and the connection stays usable for other calls. If the transport had to end
+// the connection to keep off the caller's memory, the error is EHOSTDOWN as well as the cause.
+// A call whose context has already ended sends nothing.
 type Stoppable interface {
 	GetUntil(ctx context.Context, local []byte, spans []heap.Span) error
 	// ApplyUntil may still take effect after it was given up, and after later calls.
 	// It is only for ops that do no harm when they come late.
 	ApplyUntil(ctx context.Context, ops []heap.Op) error
+}
+
+// Acquire takes a place in a semaphore, unless ctx ends first. It asks for ctx's Done
+// channel, which may have to be allocated, only if it must wait.
+func Acquire(ctx context.Context, semaphore chan<- struct{}) error {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	select {
+	case semaphore <- struct{}{}:
+		return nil
+	default:
+	}
+	select {
+	case semaphore <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
 }
 
 // Lost is the error for a connection that is beyond use.

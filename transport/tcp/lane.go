@@ -7,8 +7,11 @@ import (
 	"io"
 	"net"
 
+	"shmemfs/internal/errno"
 	"shmemfs/transport"
 )
+
+type verb uint32
 
 // A request is a header, a table, and for a put the spans' bytes:
 //
@@ -17,7 +20,7 @@ import (
 //
 // A reply is an errno u32 and, if that is 0, a get's bytes or each op's result u64.
 const (
-	verbGet uint32 = iota + 1
+	verbGet verb = iota + 1
 	verbPut
 	verbApply
 
@@ -42,46 +45,78 @@ type lane struct {
 	blank  [64]byte // what take gives after an error
 }
 
-// newLane agrees on encryption, which stays on unless both ends want it off.
+// newLane takes over a stream, or closes it. Encryption stays on unless both ends want it off.
 func newLane(ctx context.Context, stream transport.Stream, greet greeting, options Options) (*lane, error) {
 	l := &lane{out: make([]byte, 0, bufferSize)}
-	stop := context.AfterFunc(ctx, func() { _ = stream.Close() })
-	peerEncrypts, err := greet(stream, options.Encrypt)
-	if !stop() {
-		return nil, context.Cause(ctx)
+	// The socket is duplicated before the greeting, so that the peer can be told if that fails.
+	socketErr := stream.Rebase(func(conn net.Conn) (_ net.Conn, err error) {
+		l.socket, err = duplicate(conn, options)
+		return conn, err
+	})
+	mine := wantsClear
+	if socketErr != nil {
+		mine = hasNoDescriptor
+	} else if options.Encrypt {
+		mine = wantsEncryption
+	}
+	theirs, err := greetUntil(ctx, stream, greet, mine)
+	if socketErr != nil {
+		_ = stream.Close()
+		return nil, errno.ExplainDescriptors(socketErr)
 	}
 	if err == nil {
-		err = stream.Rebase(func(conn net.Conn) (_ net.Conn, err error) {
-			l.socket, err = takeOver(conn, options)
-			return l.socket, err
-		})
+		err = stream.Rebase(func(conn net.Conn) (net.Conn, error) { return l.socket, conn.Close() })
 	}
 	if err != nil {
 		_ = stream.Close()
+		_ = l.socket.Close()
 		return nil, err
 	}
 	l.in = bufio.NewReaderSize(l.socket, bufferSize)
-	if options.Encrypt || peerEncrypts {
+	if mine != wantsClear || theirs != wantsClear {
 		l.tls = stream
 		l.in.Reset(stream)
 	}
 	return l, nil
 }
 
-// A greeting trades the two ends' wishes for encryption. The target speaks last,
-// so that TLS never reads ahead into bytes sent in the clear.
-type greeting func(stream transport.Stream, mine bool) (theirs bool, err error)
+// An offer is the one byte that each end sends before the first request.
+type offer uint8
 
-func ask(stream transport.Stream, mine bool) (theirs bool, err error) {
-	if err = binary.Write(stream, order, mine); err == nil {
-		err = binary.Read(stream, order, &theirs)
+const (
+	wantsClear offer = iota
+	wantsEncryption
+	hasNoDescriptor
+)
+
+// A greeting trades the two ends' offers. The target speaks last, so that TLS
+// never reads ahead into bytes sent in the clear.
+type greeting func(stream transport.Stream, mine offer) (theirs offer, err error)
+
+func ask(stream transport.Stream, mine offer) (theirs offer, err error) {
+	if err := binary.Write(stream, order, mine); err != nil {
+		return 0, err
 	}
+	err = binary.Read(stream, order, &theirs)
 	return theirs, err
 }
 
-func respond(stream transport.Stream, mine bool) (theirs bool, err error) {
-	if err = binary.Read(stream, order, &theirs); err == nil {
-		err = binary.Write(stream, order, mine)
+func respond(stream transport.Stream, mine offer) (theirs offer, err error) {
+	if err := binary.Read(stream, order, &theirs); err != nil {
+		return 0, err
+	}
+	return theirs, binary.Write(stream, order, mine)
+}
+
+// greetUntil closes the stream if ctx ends before the greeting has.
+func greetUntil(ctx context.Context, stream transport.Stream, greet greeting, mine offer) (offer, error) {
+	stop := context.AfterFunc(ctx, func() { _ = stream.Close() })
+	theirs, err := greet(stream, mine)
+	switch {
+	case !stop():
+		return 0, context.Cause(ctx)
+	case err == nil && theirs == hasNoDescriptor:
+		return 0, errno.OutOfDescriptors("the other PE")
 	}
 	return theirs, err
 }
@@ -118,7 +153,8 @@ func (l *lane) emit(body []byte) {
 }
 
 func (l *lane) flush() {
-	if l.emit(nil); l.err == nil {
+	l.emit(nil)
+	if l.err == nil {
 		l.err = l.socket.flush(nil)
 	}
 }

@@ -45,11 +45,12 @@ type server struct {
 
 func (s *server) answer() {
 	header := s.take(headerSize)
-	verb, entries, number := order.Uint32(header), order.Uint32(header[4:]), order.Uint64(header[8:])
-	if s.err == nil && (verb < verbGet || verb > verbApply || entries > mostEntries) {
-		s.err = fmt.Errorf("malformed request: verb %d with %d entries", verb, entries)
+	request, entries, number := verb(order.Uint32(header)), order.Uint32(header[4:]), order.Uint64(header[8:])
+	if s.err == nil && (request < verbGet || request > verbApply || entries > mostEntries) {
+		s.err = fmt.Errorf("malformed request: verb %d with %d entries", request, entries)
 	}
-	if s.readTable(verb, entries); s.err != nil {
+	s.readTable(request, entries)
+	if s.err != nil {
 		return
 	}
 	segment, err := s.exports.Retain(number)
@@ -58,25 +59,27 @@ func (s *server) answer() {
 		err = heap.CheckSpans(s.spans, segment.Size())
 	}
 	switch {
-	case verb == verbPut:
+	case request == verbPut:
 		for rest := s.spans; len(rest) > 0 && s.err == nil; {
 			group, n := nextGroup(rest)
-			if rest = rest[len(group):]; err == nil {
+			rest = rest[len(group):]
+			if err == nil {
 				err = s.receive(segment, group, n)
 			} else {
 				s.skip(n)
 			}
 		}
-	case verb == verbApply && err == nil:
+	case request == verbApply && err == nil:
 		err = segment.Apply(s.ops)
 	}
-	if order.PutUint32(s.reserve(4), uint32(errno.Of(err))); err != nil {
+	order.PutUint32(s.reserve(4), uint32(errno.Of(err)))
+	if err != nil {
 		return
 	}
 	for i := range s.ops {
 		order.PutUint64(s.reserve(8), s.ops[i].Result)
 	}
-	for rest := s.spans; verb == verbGet && len(rest) > 0 && s.err == nil; {
+	for rest := s.spans; request == verbGet && len(rest) > 0 && s.err == nil; {
 		group, n := nextGroup(rest)
 		rest = rest[len(group):]
 		s.send(segment, group, n)
@@ -95,10 +98,10 @@ func nextGroup(spans []heap.Span) (group []heap.Span, n int64) {
 	return spans, n
 }
 
-func (s *server) readTable(verb, entries uint32) {
+func (s *server) readTable(request verb, entries uint32) {
 	s.spans, s.ops = s.spans[:0], s.ops[:0]
 	for ; entries > 0 && s.err == nil; entries-- {
-		if verb == verbApply {
+		if request == verbApply {
 			s.ops = append(s.ops, heap.Op{})
 			s.ops[len(s.ops)-1].Decode(s.take(heap.OpSize))
 		} else {
@@ -129,7 +132,8 @@ func (s *server) receive(segment *heap.Segment, group []heap.Span, length int64)
 			continue
 		}
 		buffer := pieces.Get().(*[piece]byte)
-		if s.read(buffer[:n]); s.err == nil && err == nil {
+		s.read(buffer[:n])
+		if s.err == nil && err == nil {
 			err = segment.Store(buffer[:n], off)
 		}
 		pieces.Put(buffer)

@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"context"
 	"errors"
 	"io"
 	"net"
@@ -11,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"shmemfs/heap"
 	"shmemfs/internal/errno"
 	"shmemfs/internal/spin"
 )
@@ -22,7 +24,8 @@ type socket struct {
 	spin     time.Duration
 	timeout  time.Duration // for each stretch without progress; 0 is none
 	unsent   []byte
-	habit    spin.Habit // of reads
+	readSpin spin.Adaptive
+	request  context.Context // of the call that is using the socket; its end makes reads and writes fail
 
 	mu sync.Mutex // keeps interrupt off a closed descriptor
 	fd int
@@ -32,7 +35,15 @@ type socket struct {
 // peer decrypts one batch while this end encrypts the next.
 const recordBatch = 64 << 10
 
-func takeOver(conn net.Conn, options Options) (*socket, error) {
+// errStopped is the error of a socket whose request was given up.
+var errStopped = errors.New("the request was given up")
+
+// stopCheck is how often a sleeping request looks at its context. Being woken by the
+// context instead would cost every request an allocation, however short it was.
+const stopCheck = 40 * time.Millisecond
+
+// duplicate gives conn's connection a second descriptor. The caller then closes conn.
+func duplicate(conn net.Conn, options Options) (*socket, error) {
 	withFd, ok := conn.(syscall.Conn)
 	if !ok {
 		return nil, errors.New("the stream is not over a socket")
@@ -41,20 +52,22 @@ func takeOver(conn net.Conn, options Options) (*socket, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &socket{Conn: conn, spin: options.Spin, timeout: options.Timeout}
+	s := &socket{Conn: conn, spin: options.Spin, timeout: options.Timeout, request: context.Background()}
 	var dupErr error
 	if err := raw.Control(func(fd uintptr) { s.fd, dupErr = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) }); err != nil || dupErr != nil {
 		return nil, errors.Join(err, dupErr)
 	}
-	_ = conn.Close()
 	return s, nil
 }
 
 func (s *socket) Read(p []byte) (int, error) {
+	if s.request.Err() != nil {
+		return 0, errStopped
+	}
 	n, code := spin.Read(s.fd, p, 0)
 	if code == unix.EAGAIN {
-		defer s.habit.Note(time.Now(), s.spin)
-		n, code = spin.Read(s.fd, p, s.habit.Budget(s.spin))
+		defer s.readSpin.Record(time.Now(), s.spin)
+		n, code = spin.Read(s.fd, p, s.readSpin.Budget(s.spin))
 	}
 	for ; ; n, code = spin.Read(s.fd, p, 0) {
 		switch {
@@ -63,7 +76,7 @@ func (s *socket) Read(p []byte) (int, error) {
 		case code == 0:
 			return n, nil
 		case code != unix.EAGAIN:
-			return 0, code
+			return 0, socketError(code)
 		}
 		if err := s.sleep(unix.POLLIN); err != nil {
 			return 0, err
@@ -88,13 +101,16 @@ func (s *socket) flush(last []byte) error {
 
 func (s *socket) send(head, body []byte) error {
 	for len(head)+len(body) > 0 {
+		if s.request.Err() != nil {
+			return errStopped
+		}
 		n, code := spin.Write(s.fd, head, body, s.spin)
 		if code == unix.EAGAIN {
 			if err := s.sleep(unix.POLLOUT); err != nil {
 				return err
 			}
 		} else if code != 0 {
-			return code
+			return socketError(code)
 		}
 		fromHead := min(n, len(head))
 		head, body = head[fromHead:], body[n-fromHead:]
@@ -102,22 +118,44 @@ func (s *socket) send(head, body []byte) error {
 	return nil
 }
 
-func (s *socket) sleep(event int16) error {
-	const holdThread = time.Second
-	limit := s.timeout
-	if limit == 0 {
-		limit = holdThread
+// socketError tells a fault on the caller's memory from a failure of the connection.
+func socketError(code syscall.Errno) error {
+	if code == unix.EFAULT {
+		return heap.ErrCut
 	}
-	for remaining := unix.NsecToTimespec(int64(limit)); ; {
-		ready, err := unix.Ppoll([]unix.PollFd{{Fd: int32(s.fd), Events: event}}, &remaining, nil)
-		switch {
-		case errors.Is(err, unix.EINTR): // the kernel has updated remaining
-		case err != nil || ready > 0:
+	return code
+}
+
+// sleep returns nil once the socket may be ready for event.
+func (s *socket) sleep(event int16) error {
+	if s.timeout == 0 {
+		const holdThread = time.Second
+		if ready, err := s.poll(event, holdThread); ready || err != nil {
 			return err
-		case s.timeout == 0:
-			return s.park(event)
-		default:
-			return errno.Silent("it", s.timeout)
+		}
+		return s.park(event)
+	}
+	step := stopCheck
+	if s.request == context.Background() {
+		step = s.timeout
+	}
+	for left := s.timeout; left > 0; left -= step {
+		if ready, err := s.poll(event, min(step, left)); ready || err != nil {
+			return err
+		}
+		if s.request.Err() != nil {
+			return errStopped
+		}
+	}
+	return errno.Silent("it", s.timeout)
+}
+
+func (s *socket) poll(event int16, limit time.Duration) (ready bool, err error) {
+	remaining := unix.NsecToTimespec(int64(limit))
+	for {
+		n, err := unix.Ppoll([]unix.PollFd{{Fd: int32(s.fd), Events: event}}, &remaining, nil)
+		if !errors.Is(err, unix.EINTR) { // after which the kernel has updated remaining
+			return n > 0, err
 		}
 	}
 }

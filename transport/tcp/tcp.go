@@ -4,9 +4,7 @@ package tcp
 
 import (
 	"context"
-	"net"
 	"slices"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -15,9 +13,6 @@ import (
 	"shmemfs/internal/errno"
 	"shmemfs/transport"
 )
-
-// mostLanes bounds the connections to one peer, and so the requests in flight to it.
-const mostLanes = 8
 
 // Options configure a Transport.
 type Options struct {
@@ -59,7 +54,7 @@ func (*Transport) Close() {}
 
 // Connect implements transport.Transport.
 func (t *Transport) Connect(ctx context.Context, peer transport.Peer) (transport.Conn, error) {
-	c := &conn{options: t.options, peer: peer, turns: make(chan struct{}, mostLanes), busy: map[*lane]bool{}}
+	c := &conn{options: t.options, peer: peer, requests: make(chan struct{}, mostLanes), busy: map[*lane]bool{}}
 	c.life, c.end = context.WithCancelCause(context.Background())
 	first, err := c.dial(ctx)
 	if err != nil {
@@ -68,87 +63,6 @@ func (t *Transport) Connect(ctx context.Context, peer transport.Peer) (transport
 	}
 	c.idle = append(c.idle, first)
 	return c, nil
-}
-
-type conn struct {
-	options Options
-	peer    transport.Peer
-	turns   chan struct{}
-	life    context.Context
-	end     context.CancelCauseFunc
-
-	mu   sync.Mutex
-	idle []*lane
-	busy map[*lane]bool
-}
-
-func (c *conn) dial(ctx context.Context) (*lane, error) {
-	ctx, cancel := context.WithTimeout(ctx, c.options.Timeout)
-	defer cancel()
-	stream, err := c.peer.Dial(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return newLane(ctx, stream, ask, c.options)
-}
-
-func (c *conn) borrow() (*lane, error) {
-	c.turns <- struct{}{}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if len(c.idle) == 0 && c.life.Err() == nil {
-		c.mu.Unlock()
-		l, err := c.dial(c.life)
-		c.mu.Lock()
-		if err != nil {
-			c.fail(err)
-		} else {
-			c.idle = append(c.idle, l)
-		}
-	}
-	if c.life.Err() != nil {
-		c.fail(nil)
-		<-c.turns
-		return nil, transport.Lost(context.Cause(c.life))
-	}
-	l := c.idle[len(c.idle)-1] // the one whose far end is likeliest to be polling
-	c.idle = c.idle[:len(c.idle)-1]
-	c.busy[l] = true
-	return l, nil
-}
-
-// giveBack ends a request whose reply held code.
-func (c *conn) giveBack(l *lane, code unix.Errno) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	<-c.turns
-	delete(c.busy, l)
-	c.idle = append(c.idle, l)
-	if l.err != nil || c.life.Err() != nil {
-		c.fail(l.err)
-	}
-	if l.err != nil {
-		return transport.Lost(context.Cause(c.life))
-	}
-	return transport.Refusal(code)
-}
-
-// fail ends every lane: after one is lost, nothing says what the peer will still run.
-func (c *conn) fail(cause error) {
-	c.end(cause)
-	for _, l := range c.idle {
-		_ = l.socket.Close()
-	}
-	c.idle = nil
-	for l := range c.busy {
-		l.socket.interrupt()
-	}
-}
-
-func (c *conn) Close() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.fail(net.ErrClosed)
 }
 
 func (c *conn) Attach(key transport.Key) (transport.Region, error) {
@@ -167,15 +81,23 @@ type region struct {
 	size   int64
 }
 
-func (r *region) begin(verb uint32, entries int) (*lane, error) {
-	l, err := r.conn.borrow()
+func (r *region) begin(ctx context.Context, request verb, entries int) (*lane, error) {
+	l, err := r.conn.borrow(ctx)
 	if err == nil {
 		header := l.reserve(headerSize)
-		order.PutUint32(header, verb)
+		order.PutUint32(header, uint32(request))
 		order.PutUint32(header[4:], uint32(entries))
 		order.PutUint64(header[8:], r.number)
 	}
 	return l, err
+}
+
+// finish ends a request whose reply held code.
+func (r *region) finish(l *lane, request verb, code unix.Errno) error {
+	if err := r.conn.giveBack(l, request); err != nil {
+		return err
+	}
+	return transport.Refusal(code)
 }
 
 func (l *lane) roundTrip() unix.Errno {
@@ -183,15 +105,26 @@ func (l *lane) roundTrip() unix.Errno {
 	return unix.Errno(order.Uint32(l.take(4)))
 }
 
-func (r *region) Get(local []byte, spans []heap.Span) error { return r.move(verbGet, local, spans) }
-func (r *region) Put(local []byte, spans []heap.Span) error { return r.move(verbPut, local, spans) }
+var _ transport.Stoppable = (*region)(nil)
 
-func (r *region) move(verb uint32, local []byte, all []heap.Span) error {
+func (r *region) Get(local []byte, spans []heap.Span) error {
+	return r.GetUntil(context.Background(), local, spans)
+}
+
+func (r *region) GetUntil(ctx context.Context, local []byte, spans []heap.Span) error {
+	return r.move(ctx, verbGet, local, spans)
+}
+
+func (r *region) Put(local []byte, spans []heap.Span) error {
+	return r.move(context.Background(), verbPut, local, spans)
+}
+
+func (r *region) move(ctx context.Context, request verb, local []byte, all []heap.Span) error {
 	if err := heap.CheckSpans(all, r.size); err != nil {
 		return err
 	}
 	for spans := range slices.Chunk(all, mostEntries) {
-		l, err := r.begin(verb, len(spans))
+		l, err := r.begin(ctx, request, len(spans))
 		if err != nil {
 			return err
 		}
@@ -200,8 +133,8 @@ func (r *region) move(verb uint32, local []byte, all []heap.Span) error {
 			order.PutUint64(entry, uint64(span.Remote))
 			order.PutUint64(entry[8:], uint64(span.Len))
 		}
-		code := l.carry(verb, local, spans)
-		if err := r.conn.giveBack(l, code); err != nil {
+		code := l.carry(request, local, spans)
+		if err := r.finish(l, request, code); err != nil {
 			return err
 		}
 	}
@@ -209,12 +142,13 @@ func (r *region) move(verb uint32, local []byte, all []heap.Span) error {
 }
 
 // carry sends a request's payload or receives its reply's. A fault on local costs the lane, which is left in mid-message.
-func (l *lane) carry(verb uint32, local []byte, spans []heap.Span) (code unix.Errno) {
+func (l *lane) carry(request verb, local []byte, spans []heap.Span) (code unix.Errno) {
 	if err := heap.Guard(func() error {
-		if verb == verbPut {
+		if request == verbPut {
 			eachRun(local, spans, l.write)
 		}
-		if code = l.roundTrip(); verb == verbGet && code == 0 {
+		code = l.roundTrip()
+		if request == verbGet && code == 0 {
 			eachRun(local, spans, l.read)
 		}
 		return nil
@@ -235,9 +169,11 @@ func eachRun(local []byte, spans []heap.Span, do func([]byte)) {
 	}
 }
 
-func (r *region) Apply(all []heap.Op) error {
+func (r *region) Apply(ops []heap.Op) error { return r.ApplyUntil(context.Background(), ops) }
+
+func (r *region) ApplyUntil(ctx context.Context, all []heap.Op) error {
 	for ops := range slices.Chunk(all, mostEntries) {
-		l, err := r.begin(verbApply, len(ops))
+		l, err := r.begin(ctx, verbApply, len(ops))
 		if err != nil {
 			return err
 		}
@@ -248,7 +184,7 @@ func (r *region) Apply(all []heap.Op) error {
 		for i := 0; code == 0 && i < len(ops); i++ {
 			ops[i].Result = order.Uint64(l.take(8))
 		}
-		if err := r.conn.giveBack(l, code); err != nil {
+		if err := r.finish(l, verbApply, code); err != nil {
 			return err
 		}
 	}

@@ -27,6 +27,7 @@ func TestConformance(t *testing.T) {
 	for _, encrypt := range []bool{true, false} {
 		t.Run(fmt.Sprint("encrypt=", encrypt), func(t *testing.T) {
 			transporttest.Run(t, func(t *testing.T) *transporttest.Pair { return connect(t, encrypt, encrypt) })
+			transporttest.RunStoppable(t, func(t *testing.T) *transporttest.Pair { return connect(t, encrypt, encrypt) })
 		})
 	}
 }
@@ -70,8 +71,8 @@ func BenchmarkGet(b *testing.B) {
 // FuzzServe sends anything at all down a lane. The target must neither crash nor
 // allocate much, and must go on serving others.
 func FuzzServe(f *testing.F) {
-	request := func(verb, entries uint32, words ...uint64) []byte {
-		data := order.AppendUint64(order.AppendUint32(order.AppendUint32(nil, verb), entries), 2)
+	request := func(v verb, entries uint32, words ...uint64) []byte {
+		data := order.AppendUint64(order.AppendUint32(order.AppendUint32(nil, uint32(v)), entries), 2)
 		for _, word := range words {
 			data = order.AppendUint64(data, word)
 		}

@@ -19,6 +19,13 @@ type Pair struct {
 	Inbox             *heap.Inbox // the target's
 	// Hangup ends the target's side of the connection, and waits until it has.
 	Hangup func()
+	// CutFabric, if a transport's test sets it, holds up whatever does not travel
+	// on the streams, until restore is called.
+	CutFabric func() (restore func())
+
+	address  string // of the target
+	identity *keyxchg.Identity
+	inboxKey transport.Key
 }
 
 // Connect joins two transports over real streams on loopback, and closes them when the test ends.
@@ -48,24 +55,30 @@ func Connect(t testing.TB, initiator, target transport.Transport) *Pair {
 			serving.Go(func() { target.Serve(ctx, identity.Server(socket)) })
 		}
 	})
-	pair := &Pair{Initiator: initiator, Target: target, Inbox: inbox, Hangup: func() {
+	pair := &Pair{Initiator: initiator, Target: target, Inbox: inbox, address: listener.Addr().String(), identity: identity, inboxKey: inboxKey, Hangup: func() {
 		_ = listener.Close()
 		cancel()
 		serving.Wait()
 	}}
 	t.Cleanup(pair.Hangup)
+	pair.connect(t, pair.address)
+	return pair
+}
 
+// connect makes p.Conn a new connection, whose streams go to address.
+func (p *Pair) connect(t testing.TB, address string) {
+	t.Helper()
 	dial := func(ctx context.Context) (transport.Stream, error) {
-		socket, err := new(net.Dialer).DialContext(ctx, "tcp", listener.Addr().String())
+		socket, err := new(net.Dialer).DialContext(ctx, "tcp", address)
 		if err != nil {
 			return nil, err
 		}
-		return identity.Client(socket), nil
+		return p.identity.Client(socket), nil
 	}
-	pair.Conn, err = initiator.Connect(t.Context(), transport.Peer{Dial: dial, Inbox: inboxKey})
+	conn, err := p.Initiator.Connect(t.Context(), transport.Peer{Dial: dial, Inbox: p.inboxKey})
 	must(t, err)
-	t.Cleanup(pair.Conn.Close)
-	return pair
+	t.Cleanup(conn.Close)
+	p.Conn = conn
 }
 
 // Segment makes a segment on the target and attaches it from the initiator.
