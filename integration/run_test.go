@@ -37,7 +37,32 @@ func TestRun(t *testing.T) {
 			same "term term term usr1 usr1 usr1" $(sort out)`,
 		"BeingKilledLeavesNothing": `shmemfs run -n 3 bash -c 'sleep 4242 & : > up$SHMEMFS_PE; cd $SHMEMFS_DIR; echo wait self/heap 0 eq 1 > ctl' &
 			eventually started 3; kill -9 $!`,
-		"AKilledPELeavesNothing": `fails "PE 1" run -n 3 bash -c '((SHMEMFS_PE != 1)) || { sleep 4242 & kill -9 $PPID; }; sleep 4242'`,
+		"AKilledPELeavesNothing": `fails "PE 1" run -n 3 bash -c '((SHMEMFS_PE != 1)) || { sleep 4242 & kill -9 $PPID; }; sleep 4242'; same 125 $status`,
+		"AStoppedPEIsLost":       `fails "PE 1" run -n 2 -o timeout=1s bash -c '((SHMEMFS_PE != 1)) || kill -STOP $PPID; sleep 4242'; same 125 $status`,
+		"LostOutputIsAFailure": `full() { "$@" > /dev/full; }; errors_full() { "$@" 2> /dev/full; }
+			fails "output is lost.*no space" full run -n 2 echo result; same 125 $status
+			fails "output is lost" full run -n 2 printf 'no newline'; same 125 $status
+			fails "output is lost" full run --tag bash -c 'echo first; sleep 4242'; same 125 $status
+			fails "^kept$" errors_full run -n 2 bash -c '((SHMEMFS_PE)) || { echo kept; printf lost >&2; }'; same 125 $status
+			{ run -n 2 yes 2> err || echo $? > status; } | head -1 > out; same "y 141" $(cat out status err)
+			nothing_left`,
+		"SIGTERMEndsItPromptly": `terminate() { kill $1; status=0; wait $1 || status=$?; }
+			mkfifo stalled; exec 5<> stalled
+			shmemfs run -o size=1m -n 2 bash -c ': > up$SHMEMFS_PE; trap "seq 100000; exit" TERM; yes' > stalled 2> err &
+			eventually started 2; within 6000 terminate $!; grep -q "output was dropped" err; ((status != 0)); rm up*
+			shmemfs run -o size=1m -n 2 bash -c ': > up$SHMEMFS_PE; exec yes >&2' 2> stalled &
+			eventually started 2; within 4000 terminate $!; same 143 $status; rm up*
+			shmemfs run -o size=1m -n 2 bash -c 'setsid bash -c "printf kept; echo \$\$ > up$SHMEMFS_PE; exec sleep 20" & until [[ -s up$SHMEMFS_PE ]]; do sleep 0.01; done' > out &
+			eventually started 2; eventually nothing_left; within 1500 terminate $!; kill $(cat up*); same "143 keptkept" $status $(< out); rm up*
+			# A reader that is merely slow gets everything.
+			shmemfs run -o size=1m -n 2 bash -c 'trap "seq 50000; exit 0" TERM; : > up$SHMEMFS_PE; sleep 4242 & wait' > >(sleep 0.5; wc -l > count) &
+			eventually started 2; terminate $!; same 0 $status; eventually test -s count; same 100000 $(< count)`,
+		"DescriptorsArePassedOn": `for fds in "3" "4" "3 4 5 6" "9 10 11 12 13 14 15 16 17 18 19 20 21 22 200"; do (
+				for fd in $fds; do eval "exec $fd> fd$fd"; done
+				run -n 2 bash -c 'for fd; do echo $SHMEMFS_PE >&$fd; done' writer $fds
+				for fd in $fds; do same "0 1" $(sort fd$fd); done
+				same "$(ls /proc/self/fd)" "$(run ls /proc/self/fd)"
+			) done`,
 	} {
 		for _, path := range []cluster.Path{shmPath, userPath} {
 			t.Run(name+"/"+path.Name, func(t *testing.T) { shell(t, path, prelude+script+"\nclean") })

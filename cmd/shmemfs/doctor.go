@@ -65,7 +65,8 @@ func doctorCommand() *cobra.Command {
 		if mounts && hasPort {
 			d.check("rdma transfer", d.trial("verbs", 2, transfer), "a put and a get crossed the port and came back whole")
 		}
-		if table(os.Stdout, d.rows); d.failed {
+		table(os.Stdout, d.rows)
+		if d.failed {
 			return &exit{status: 1}
 		}
 		return nil
@@ -116,7 +117,8 @@ func (d *doctor) trial(transport string, npes int, try func(dirs []string) error
 			return err
 		}
 		defer func() { _ = os.Remove(dir) }()
-		if spec.Dir, err = resolve(dir); err != nil {
+		spec.Dir, err = resolve(dir)
+		if err != nil {
 			return err
 		}
 		spec.LocalPE = 0 // so that both take the same port

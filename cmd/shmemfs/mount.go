@@ -87,7 +87,8 @@ func place(spec *daemon.Spec, task launcher.Task, launched bool) error {
 		spec.LocalPE = spec.PE
 	}
 	if spec.NPEs == config.Unset {
-		if spec.NPEs = max(task.Size, 1); launched && task.Size == 0 {
+		spec.NPEs = max(task.Size, 1)
+		if launched && task.Size == 0 {
 			return fmt.Errorf("%s does not say how many PEs there are: set npes=", task.Launcher)
 		}
 	}

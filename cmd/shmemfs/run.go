@@ -23,7 +23,7 @@ import (
 func runCommand() *cobra.Command {
 	var count int
 	var source string
-	run := &supervise.Run{Warn: warn}
+	run := &supervise.Run{}
 	cmd := &cobra.Command{
 		Use:     "run [-n PES] [-o OPTIONS] -- COMMAND...",
 		Short:   "Run a command once for each PE of a new job, here or under a launcher",
@@ -75,13 +75,13 @@ func localSpecs(options config.Options, count int) ([]daemon.Spec, error) {
 	for pe := range specs {
 		options.PE, options.NPEs = pe, count
 		specs[pe] = daemon.Spec{Options: options, Source: job, Job: job, Secret: key.Reveal(), LocalPE: pe}
-		spreadMetrics(&specs[pe])
+		offsetMetricsPort(&specs[pe])
 	}
 	return specs, nil
 }
 
-// spreadMetrics gives each PE of a host the next port.
-func spreadMetrics(spec *daemon.Spec) {
+// offsetMetricsPort gives each PE of a host a port of its own, counting up from the one in the option.
+func offsetMetricsPort(spec *daemon.Spec) {
 	host, text, _ := net.SplitHostPort(spec.Metrics)
 	if port, _ := strconv.Atoi(text); port > 0 {
 		spec.Metrics = net.JoinHostPort(host, strconv.Itoa(port+spec.LocalPE))
@@ -108,7 +108,7 @@ func launchedSpecs(options config.Options, source string) ([]daemon.Spec, error)
 		err = place(&spec, task, true)
 	}
 	spec.Source = cmp.Or(spec.Source, spec.Job)
-	spreadMetrics(&spec)
+	offsetMetricsPort(&spec)
 	return []daemon.Spec{spec}, err
 }
 
@@ -136,6 +136,7 @@ func meetAtBoard(spec *daemon.Spec, task launcher.Task) error {
 	}
 	spec.PE, spec.NPEs, spec.LocalPE = task.Rank, board.Size(), task.Local
 	spec.Job, spec.Rendezvous, spec.Secret = in.Job, in.Rendezvous, in.Key.Reveal()
-	// PMI's descriptor is spent. PMIx takes a second client, if that keeps its data to itself.
+	// The command may be an MPI program. PMI's descriptor serves only one client, so it is hidden.
+	// PMIx accepts a second client if that one keeps its data in a private table, which is what gds=hash selects.
 	return errors.Join(board.Close(), os.Unsetenv("PMI_FD"), os.Setenv("PMIX_MCA_gds", "hash"))
 }

@@ -20,7 +20,8 @@ import (
 )
 
 func readStatus(dir string) (status fs.Status, text []byte, err error) {
-	if text, err = os.ReadFile(filepath.Join(dir, "status")); err == nil {
+	text, err = os.ReadFile(filepath.Join(dir, "status"))
+	if err == nil {
 		err = json.Unmarshal(text, &status)
 	}
 	return status, text, err
@@ -117,7 +118,8 @@ func ranges(numbers []int) string {
 		for run < len(numbers) && numbers[run] == numbers[0]+run {
 			run++
 		}
-		if parts = append(parts, strconv.Itoa(numbers[0])); run > 1 {
+		parts = append(parts, strconv.Itoa(numbers[0]))
+		if run > 1 {
 			parts[len(parts)-1] += "-" + strconv.Itoa(numbers[run-1])
 		}
 		numbers = numbers[run:]

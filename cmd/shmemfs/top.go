@@ -33,7 +33,8 @@ func topCommand() *cobra.Command {
 		for shown, then := 0, time.Now(); err == nil && (*count == 0 || shown < *count); shown++ {
 			time.Sleep(*interval)
 			var now fs.Status
-			if now, _, err = readStatus(dir); err == nil {
+			now, _, err = readStatus(dir)
+			if err == nil {
 				printRates(before, now, time.Since(then))
 				before, then = now, time.Now()
 			}

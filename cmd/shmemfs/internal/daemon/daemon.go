@@ -43,7 +43,7 @@ type PE struct {
 	spec    Spec
 	keyFile string
 	undo    []func()
-	discard func() // what only a failed start removes
+	discard func() // removes a backing file that this PE made; only Abandon calls it
 
 	mu      sync.Mutex
 	details map[string]string
@@ -51,7 +51,7 @@ type PE struct {
 
 // Start mounts a PE, which has yet to Join. If it fails, it leaves nothing.
 func Start(spec Spec) (_ *PE, err error) {
-	// Threads that poll must not keep the others from running.
+	// A goroutine that polls occupies one of Go's GOMAXPROCS slots, so add some for the other goroutines.
 	const spareThreads = 6
 	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + spareThreads)
 	for _, name := range []*string{&spec.Backing, &spec.Log} {
@@ -86,7 +86,7 @@ func (p *PE) detail(name, format string, args ...any) {
 
 func (p *PE) warn(format string, args ...any) {
 	p.Warnings = append(p.Warnings, fmt.Sprintf(format, args...))
-	if p.details["log"] != "stderr" { // where the caller prints them anyway
+	if p.details["log"] != "stderr" { // the caller prints warnings on standard error, so they would show twice
 		p.Log.Warn(p.Warnings[len(p.Warnings)-1])
 	}
 }
@@ -95,7 +95,8 @@ func (p *PE) readKey() (keyxchg.Key, error) {
 	if key, ok := keyxchg.ParseKey(p.spec.Secret); ok {
 		return key, nil
 	}
-	if p.keyFile = p.spec.Key; p.keyFile == "" {
+	p.keyFile = p.spec.Key
+	if p.keyFile == "" {
 		p.keyFile = config.DefaultKey()
 		if err := keyxchg.EnsureKey(p.keyFile); err != nil {
 			return keyxchg.Key{}, fmt.Errorf("cannot make the key file (%w): name one with key=", err)
@@ -149,11 +150,13 @@ func (p *PE) mount() (err error) {
 	}
 	p.detail("spin", "%v", spec.Spin)
 	p.detail("timeout", "%v", spec.Timeout)
-	if p.Mount, err = fs.New(p.Job, options); err != nil {
+	p.Mount, err = fs.New(p.Job, options)
+	if err != nil {
 		return err
 	}
 	p.undo = append(p.undo, func() {
-		p.Job.Leave() // first, which frees descriptors for fusermount if there are none
+		// Leaving comes first because it closes connections. At the descriptor limit, fusermount could not start otherwise.
+		p.Job.Leave()
 		if err := p.Mount.Detach(); err != nil {
 			p.Log.Error("cannot unmount", "dir", spec.Dir, "error", err)
 		}
@@ -162,6 +165,7 @@ func (p *PE) mount() (err error) {
 	return nil
 }
 
+// or returns an option's value, or fallback if it is not set.
 func or(value, fallback int) int {
 	if value == config.Unset {
 		return fallback
@@ -204,7 +208,7 @@ func (p *PE) Close() {
 	p.undo = nil
 }
 
-// Abandon is Close for a PE that users never had, and also removes a backing file that it made.
+// Abandon closes a PE that failed to start. Unlike Close, it also removes a backing file that the PE made.
 func (p *PE) Abandon() {
 	p.Close()
 	p.discard()

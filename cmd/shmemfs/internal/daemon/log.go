@@ -22,7 +22,8 @@ func (p *PE) openLog() error {
 	case "stderr":
 		sink = os.Stderr
 	case "syslog", "":
-		if sink, err = syslog.New(syslog.LOG_DAEMON|syslog.LOG_NOTICE, "shmemfs"); err != nil && where == "" {
+		sink, err = syslog.New(syslog.LOG_DAEMON|syslog.LOG_NOTICE, "shmemfs")
+		if err != nil && where == "" {
 			sink, err, where = io.Discard, nil, "nowhere, since this host has no syslog: set log= to a file"
 		} else {
 			where = "syslog"

@@ -17,13 +17,16 @@ import (
 const nodesDir = "/sys/devices/system/node"
 
 func (p *PE) makeMemory(rails []rdma.Choice) (m job.Memory, err error) {
-	if m.Place, err = p.settle(rails); err != nil {
+	m.Place, err = p.chooseNUMANode(rails)
+	if err != nil {
 		return m, err
 	}
-	if m.Limit, err = heap.MemoryLimit(); err != nil {
+	m.Limit, err = heap.MemoryLimit()
+	if err != nil {
 		return m, err
 	}
-	if m.Inbox, err = heap.NewInbox(p.spec.NPEs); err != nil {
+	m.Inbox, err = heap.NewInbox(p.spec.NPEs)
+	if err != nil {
 		return m, err
 	}
 	if p.spec.Backing != "" || p.spec.SysV != config.Unset {
@@ -41,7 +44,8 @@ func (p *PE) openBacking(inbox *heap.Inbox) (memory *heap.Segment, err error) {
 		memory, err = heap.AttachSysV(spec.SysV, inbox)
 	} else {
 		var discard func()
-		if memory, discard, err = heap.OpenFile(name, spec.Size, inbox); err == nil {
+		memory, discard, err = heap.OpenFile(name, spec.Size, inbox)
+		if err == nil {
 			p.discard = discard
 		}
 	}
@@ -81,8 +85,9 @@ func (p *PE) newHeap(m job.Memory) (*heap.Segment, error) {
 	return memory, err
 }
 
-// settle moves this process's threads to the chosen NUMA node, and returns what puts a segment there.
-func (p *PE) settle(rails []rdma.Choice) (place func(*heap.Segment), _ error) {
+// chooseNUMANode picks a NUMA node and moves this process's threads there. It returns a function that
+// puts a segment's memory on the same node.
+func (p *PE) chooseNUMANode(rails []rdma.Choice) (place func(*heap.Segment), _ error) {
 	nowhere := func(why string) (func(*heap.Segment), error) {
 		p.detail("numa", "no placement: %s", why)
 		return func(*heap.Segment) {}, nil

@@ -30,7 +30,7 @@ type fabric struct {
 // Wishes are what the options, and the CPUs that this process may use, ask of a port.
 func Wishes(o config.Options, localPE int) rdma.Wishes {
 	var allowed unix.CPUSet
-	_ = unix.SchedGetaffinity(0, &allowed) // with none, every node is as far as any other
+	_ = unix.SchedGetaffinity(0, &allowed) // if this fails, no NUMA node counts as nearer than another
 	w := rdma.Wishes{
 		Device: o.Device, GIDIndex: or(o.GIDIndex, rdma.Any), PKey: or(o.PKey, rdma.Any), SL: or(o.SL, rdma.Any), CM: o.Connect == "cm",
 		Rank: localPE, Distance: locality.Read(nodesDir).Distances(allowed),
@@ -51,12 +51,13 @@ func (p *PE) chooseFabric() fabric {
 	if !slices.Contains(p.transportNames(), "verbs") {
 		return fabric{}
 	}
-	if spec.Transports == nil && spec.Rendezvous.Host == "" { // pinning the heap would buy nothing
+	if spec.Transports == nil && spec.Rendezvous.Host == "" { // shm reaches every PE, so the heap need not be pinned for RDMA
 		return fabric{problem: errors.New("the job is on one host"), expected: true}
 	}
 	f := fabric{wishes: Wishes(spec.Options, spec.LocalPE)}
 	ports, err := rdma.Discover()
-	if f.problem = err; err == nil {
+	f.problem = err
+	if err == nil {
 		if !f.wishes.Address.IsValid() && len(ports) > 0 {
 			f.wishes.Address = routeTo(spec.Rendezvous.Host)
 		}

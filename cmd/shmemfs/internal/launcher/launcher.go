@@ -28,13 +28,16 @@ type Task struct {
 	Size     int // 0 if the launcher does not say
 	Local    int // the rank on this host
 
-	// OpenBoard is nil for a launcher that has none. Then Job names the job, and Root
-	// is rank 0's host, or "" if all ranks are on this one. With no Job, the user must say.
+	// OpenBoard connects to the launcher's board. It is nil for a launcher that has none.
 	OpenBoard func() (Board, error)
-	Job, Root string
+	// Without a board, Job names the job. If it is "" too, the user must give --source.
+	Job string
+	// Without a board, Root is rank 0's host, or "" if all ranks are on this one.
+	Root string
 }
 
-// Board is a launcher's store, which must be closed before the command starts.
+// Board is a launcher's key-value store, through which ranks find each other. It
+// must be closed before the command starts.
 type Board interface {
 	keyxchg.Board
 	Size() int
@@ -58,7 +61,8 @@ var kinds = []kind{
 // Detect finds the innermost launcher of this process.
 func Detect() (Task, bool) { return detect(parseEnv(os.Environ()), ancestors) }
 
-// detect prefers the launcher whose marker the fewest ancestors inherited.
+// detect chooses among nested launchers, such as mpirun inside srun. Each marker is inherited
+// from where it was set, so the innermost launcher's is the one that the fewest ancestors have.
 func detect(env Env, ancestors func() []Env) (best Task, found bool) {
 	var candidates []kind
 	for _, k := range kinds {
@@ -192,7 +196,8 @@ func (t Task) Rendezvous(timeout time.Duration) keyxchg.Rendezvous {
 
 var nodeAddress = regexp.MustCompile(`NodeAddr=(\S+)`)
 
-// slurmAddress asks the controller about a node whose name is Slurm's alone. It gives "" for any other.
+// slurmAddress asks Slurm's controller for the address of a node whose name does not resolve.
+// It returns "" if the name resolves, or if the controller does not know.
 func slurmAddress(node string, timeout time.Duration) string {
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()

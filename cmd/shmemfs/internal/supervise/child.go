@@ -1,4 +1,4 @@
-// Package supervise runs PEs as processes: one that outlives `mount`, or several
+// Package supervise runs PEs as processes: one that stays after `mount` has returned, or several
 // that each run a command for `run`.
 //
 // A PE's process is this binary again, in a session of its own. It gets its orders
@@ -13,6 +13,7 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"strconv"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -30,44 +31,67 @@ type orders struct {
 	Command bool // the process's arguments end with one to run
 }
 
-// report is the news that the PE is mounted, or why it failed.
+// report is news from a PE's process: that it is mounted, why it failed, or that it has ended.
 type report struct {
 	Warnings []string
 	Problem  string
+	// Last says that the command has ended and the mount is gone. Status is then the job's exit status.
+	// A process that ends without saying so was killed, or has crashed.
+	Last   bool
+	Status int
 }
+
+// socketVariable tells a PE's process which of its descriptors is the socket to its parent.
+const socketVariable = "SHMEMFS_SERVE_FD"
 
 // child is a PE's process, as its parent sees it.
 type child struct {
 	*exec.Cmd
-	socket *os.File
+	socket   *os.File
+	childEnd *os.File // of the socket; the parent has it only until the process starts
 }
 
 // newChild shows the source and the directory in the arguments, for ps. Secrets go by the socket.
-func newChild(spec daemon.Spec, command []string) (*child, error) {
+// The process gets the descriptors in inherited, which comes from takeInherited or is nil.
+func newChild(o orders, command []string, inherited []*os.File) (*child, error) {
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
 		return nil, err
 	}
+	c := &child{socket: os.NewFile(uintptr(pair[0]), "child"), childEnd: os.NewFile(uintptr(pair[1]), "parent")}
+	files, socketFd := withFile(inherited, c.childEnd)
 	self, err := os.Executable()
-	c := &child{&exec.Cmd{
-		Path: self, Args: append([]string{"shmemfs", ServeCommand, spec.Source, spec.Dir}, command...),
-		ExtraFiles: []*os.File{os.NewFile(uintptr(pair[1]), "parent")}, SysProcAttr: &syscall.SysProcAttr{Setsid: true},
-	}, os.NewFile(uintptr(pair[0]), "child")}
-	return c, errors.Join(err, rpc.Send(c.socket, orders{spec, command != nil}))
+	c.Cmd = &exec.Cmd{
+		Path:        self,
+		Args:        append([]string{"shmemfs", ServeCommand, o.Spec.Source, o.Spec.Dir}, command...),
+		Env:         append(os.Environ(), fmt.Sprint(socketVariable, "=", socketFd)),
+		ExtraFiles:  files,
+		SysProcAttr: &syscall.SysProcAttr{Setsid: true},
+	}
+	return c, errors.Join(err, rpc.Send(c.socket, o))
 }
 
 func (c *child) start() error {
-	defer func() { _ = c.ExtraFiles[0].Close() }()
+	defer func() { _ = c.childEnd.Close() }()
 	return c.Start()
+}
+
+// dismiss asks the process to end. It closes only one direction of the socket, so the last reports still arrive.
+func (c *child) dismiss() {
+	if raw, err := c.socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_WR) })
+	}
+	_ = c.Process.Signal(unix.SIGCONT) // a stopped process would never notice
 }
 
 // Background returns once a new process serves the mount, or with why it could not.
 func Background(spec daemon.Spec, warn func(string)) error {
-	c, err := newChild(spec, nil)
+	c, err := newChild(orders{Spec: spec}, nil, nil)
 	if err != nil {
 		return err
 	}
-	if c.Dir = "/"; spec.Log == "stderr" {
+	c.Dir = "/"
+	if spec.Log == "stderr" {
 		c.Stderr = os.Stderr
 	}
 	if err := c.start(); err != nil {
@@ -80,24 +104,22 @@ func Background(spec daemon.Spec, warn func(string)) error {
 	if err == nil && r.Problem == "" {
 		return nil
 	}
-	if ended := c.Wait(); err != nil {
+	ended := c.Wait()
+	if err != nil {
 		return errors.Join(fmt.Errorf("the daemon died (%w): run it with -o foreground to see why", ended), fuseloop.ClearDead(spec.Dir))
 	}
 	return errors.New(r.Problem)
 }
 
-const socketFd = 3
-
 // HasOrders tells a PE's process from a mount of a job that is called "serve".
-func HasOrders() bool {
-	domain, err := unix.GetsockoptInt(socketFd, unix.SOL_SOCKET, unix.SO_DOMAIN)
-	return err == nil && domain == unix.AF_UNIX
-}
+func HasOrders() bool { return os.Getenv(socketVariable) != "" }
 
 // Serve is a PE's process. args follow ServeCommand. It returns the exit status.
 func Serve(args []string) int {
+	socketFd, _ := strconv.Atoi(os.Getenv(socketVariable))
+	_ = os.Unsetenv(socketVariable) // the command must not see it
 	unix.CloseOnExec(socketFd)
-	parent := os.NewFile(socketFd, "parent")
+	parent := os.NewFile(uintptr(socketFd), "parent")
 	o, err := rpc.Receive[orders](parent)
 	if err != nil || len(args) < 2 {
 		fmt.Fprintln(os.Stderr, "shmemfs: serve is for `mount` and `run` to call")
@@ -111,7 +133,11 @@ func Serve(args []string) int {
 	}()
 	tell := func(r report) { _ = rpc.Send(parent, r) } // a parent that has gone needs no news
 	if o.Command {
-		return runTask(orphaned, o.Spec, args[2:], tell)
+		// If `run` is killed, the pipe of the log breaks. That must not kill this process before it has unmounted.
+		signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
+		status := runTask(orphaned, o.Spec, args[2:], tell)
+		tell(report{Last: true, Status: status})
+		return status
 	}
 	if err := serve(orphaned, o.Spec, func(warnings []string) { tell(report{Warnings: warnings}) }); err != nil {
 		tell(report{Problem: err.Error()})
@@ -152,7 +178,9 @@ func serve(wanted context.Context, spec daemon.Spec, ready func(warnings []strin
 		}
 	} else {
 		keep := context.AfterFunc(wanted, stop)
-		if err := pe.Join(ctx); !keep() || err != nil {
+		err := pe.Join(ctx)
+		stillWanted := keep()
+		if err != nil || !stillWanted {
 			pe.Abandon()
 			return err
 		}

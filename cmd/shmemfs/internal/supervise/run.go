@@ -1,13 +1,15 @@
 package supervise
 
 import (
-	"bytes"
+	"cmp"
 	"crypto/rand"
+	"errors"
 	"fmt"
-	"io"
 	"os"
+	"os/signal"
 	"path/filepath"
-	"sync"
+	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -21,162 +23,269 @@ type Run struct {
 	Specs   []daemon.Spec // with no Dir
 	Command []string
 	Tag     bool // start each line of output with the PE's number
-	Warn    func(string)
+}
 
-	output sync.Mutex // one line at a time
-	said   map[string]bool
+// readerPatience is how long the reader of the output is waited for, after a signal that should end `run`.
+const readerPatience = 2 * time.Second
+
+// runner is a Run in progress. Its loop never blocks on the output, so that it always hears signals.
+type runner struct {
+	Run
+	inherited []*os.File
+	output    *output
+	children  []*child
+	events    chan event
+
+	running  int             // the PEs that have not ended
+	status   int             // of the first failure
+	signal   int             // the status that stands for the first ending signal, or 0
+	said     map[string]bool // PEs mostly fail alike, so no message is repeated
+	lastSaid chan struct{}   // closed once the latest message has gone to the output
+}
+
+// event is news of one PE's process.
+type event struct {
+	messages []string
+	status   int  // not 0 if it has failed
+	died     bool // it was killed, or has crashed
+	ended    bool // the process, its commands and its mount are gone
 }
 
 // Wait runs the command on each PE, and returns the job's exit status.
-func (r *Run) Wait() int {
-	r.said = map[string]bool{}
+func (run Run) Wait() int {
 	signals := notifyForwarded()
-	statuses := make(chan int, len(r.Specs))
-	var children []*child
-	dismiss := func() {
-		for _, c := range children {
-			if raw, err := c.socket.SyscallConn(); err == nil { // its last words can still be read
-				_ = raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_WR) })
-			}
-		}
+	// A closed pipe must give an error, not kill this process before it has cleaned up.
+	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
+	r := &runner{Run: run, events: make(chan event), said: map[string]bool{}}
+	var written <-chan struct{}
+	r.output, written = newOutput()
+	if err := r.startAll(); err != nil {
+		r.say(err.Error())
+		r.fail(StatusFailed)
 	}
-	result := 0
-	for _, spec := range r.Specs {
-		c, err := r.start(spec, statuses)
-		if err != nil {
-			r.say(err.Error())
-			result = StatusFailed
-			dismiss()
-			break
-		}
-		children = append(children, c)
-	}
-	for running := len(children); running > 0; {
+	r.awaitPEs(signals)
+	r.awaitOutput(signals, written)
+	return r.status
+}
+
+func (r *runner) awaitPEs(signals <-chan os.Signal) {
+	var checks <-chan time.Time
+	for r.running > 0 {
 		select {
 		case s := <-signals:
-			for _, c := range children {
-				_ = c.Process.Signal(s)
+			r.forward(s)
+			if r.signal != 0 && checks == nil {
+				checks = time.Tick(readerPatience / 10)
 			}
-		case status := <-statuses:
-			if running--; status != 0 && result == 0 {
-				result = status
-				dismiss()
+		case <-checks:
+			// A PE that is blocked on its output cannot end.
+			if r.output.stalledFor() > readerPatience {
+				r.output.abandon()
+			}
+		case err := <-r.output.failures:
+			r.outputFailed(err, r.say)
+		case e := <-r.events:
+			if e.died && r.signal != 0 { // a process that has only just started is killed by the forwarded signal
+				e = event{status: r.signal}
+			}
+			for _, message := range e.messages {
+				r.say(message)
+			}
+			r.fail(e.status)
+			if e.ended {
+				r.running--
 			}
 		}
 	}
-	return result
 }
 
-// say does not repeat itself, since PEs mostly fail alike.
-func (r *Run) say(message string) {
-	r.output.Lock()
-	defer r.output.Unlock()
-	if message != "" && !r.said[message] {
-		r.said[message] = true
-		r.Warn(message)
+// awaitOutput waits until the PEs' last output is written, or for readerPatience after an ending signal.
+func (r *runner) awaitOutput(signals <-chan os.Signal, written <-chan struct{}) {
+	r.output.finish()
+	var limit <-chan time.Time
+	for {
+		if r.signal != 0 || r.status != 0 {
+			r.output.closePipes()
+		}
+		if r.signal != 0 && limit == nil {
+			limit = time.After(readerPatience)
+		}
+		select {
+		case s := <-signals:
+			if slices.Contains(endingSignals, s) {
+				r.signal = signalStatus(s)
+				r.fail(r.signal)
+			}
+		case err := <-r.output.failures:
+			r.outputFailed(err, sayLast)
+		case <-limit:
+			r.outputDropped()
+			return
+		case <-r.output.abandoned:
+			r.outputDropped()
+			return
+		case <-written:
+			for len(r.output.failures) > 0 {
+				r.outputFailed(<-r.output.failures, sayLast)
+			}
+			select {
+			case <-r.output.abandoned:
+				r.outputDropped()
+			default:
+			}
+			return
+		}
 	}
 }
 
-func (r *Run) start(spec daemon.Spec, statuses chan<- int) (*child, error) {
+// outputFailed ends the job. A closed pipe, as in `| head -1`, ends it quietly, as it does other programs.
+func (r *runner) outputFailed(err error, say func(string)) {
+	if errors.Is(err, unix.EPIPE) {
+		r.fail(signalStatus(unix.SIGPIPE))
+		return
+	}
+	say(fmt.Sprintf("the commands' output is lost: %v", err))
+	r.fail(StatusFailed)
+}
+
+func (r *runner) outputDropped() {
+	r.fail(r.signal)
+	sayLast("some output was dropped, because its reader did not take it in time after the signal")
+}
+
+// say prints a message after those before it, without waiting for the reader.
+func (r *runner) say(message string) {
+	if message == "" || r.said[message] {
+		return
+	}
+	r.said[message] = true
+	previous, sent := r.lastSaid, make(chan struct{})
+	r.lastSaid = sent
+	r.output.sources.Go(func() {
+		defer close(sent)
+		if previous != nil {
+			<-previous
+		}
+		r.output.send(os.Stderr, messageLine(message))
+	})
+}
+
+// sayLast prints a message when the output has ended. Standard error may be what has stalled, so it waits only briefly.
+func sayLast(message string) {
+	done := make(chan struct{})
+	go func() {
+		_, _ = os.Stderr.Write(messageLine(message))
+		close(done)
+	}()
+	select {
+	case <-done:
+	case <-time.After(readerPatience / 4):
+	}
+}
+
+func messageLine(message string) []byte { return []byte("shmemfs: " + message + "\n") }
+
+func (r *runner) forward(s os.Signal) {
+	ending := slices.Contains(endingSignals, s)
+	if ending {
+		r.signal = cmp.Or(r.signal, signalStatus(s))
+	}
+	for _, c := range r.children {
+		_ = c.Process.Signal(s)
+		if ending {
+			_ = c.Process.Signal(unix.SIGCONT) // a stopped PE would never act on it
+		}
+	}
+}
+
+// fail ends the job, if status is its first failure.
+func (r *runner) fail(status int) {
+	if status == 0 || r.status != 0 {
+		return
+	}
+	r.status = status
+	for _, c := range r.children {
+		c.dismiss()
+	}
+}
+
+func (r *runner) startAll() error {
 	temporary, err := filepath.Abs(os.TempDir())
 	if err == nil {
 		temporary, err = filepath.EvalSymlinks(temporary)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("%w: set TMPDIR to a directory to mount under", err)
+		return fmt.Errorf("%w: set TMPDIR to a directory to mount under", err)
 	}
-	spec.Dir = filepath.Join(temporary, fmt.Sprintf("shmemfs-%d-%.10s", spec.PE, rand.Text()))
-	c, err := newChild(spec, r.Command)
+	r.inherited, err = takeInherited()
+	if err != nil {
+		return err
+	}
+	for _, spec := range r.Specs {
+		spec.Dir = filepath.Join(temporary, fmt.Sprintf("shmemfs-%d-%.10s", spec.PE, rand.Text()))
+		c, err := r.start(spec)
+		if err != nil {
+			return err
+		}
+		r.children = append(r.children, c)
+		r.running++
+		go r.watch(c, spec)
+	}
+	return nil
+}
+
+func (r *runner) start(spec daemon.Spec) (*child, error) {
+	c, err := newChild(orders{Spec: spec, Command: true}, r.Command, r.inherited)
 	if err != nil {
 		return nil, err
 	}
 	if spec.PE == 0 {
 		c.Stdin = os.Stdin
 	}
-	out, errs := r.lines(os.Stdout, spec.PE), r.lines(os.Stderr, spec.PE)
-	if c.Stdout, c.Stderr = out, errs; spec.NPEs == 1 && !r.Tag {
+	if spec.NPEs == 1 && !r.Tag { // there are no lines to keep apart
 		c.Stdout, c.Stderr = os.Stdout, os.Stderr
+		return c, c.start()
 	}
-	if err := c.start(); err != nil {
+	prefix := ""
+	if r.Tag {
+		prefix = fmt.Sprintf("[%d] ", spec.PE)
+	}
+	stdout, stdoutErr := r.output.pipe(os.Stdout, prefix)
+	stderr, stderrErr := r.output.pipe(os.Stderr, prefix)
+	defer func() { _, _ = stdout.Close(), stderr.Close() }()
+	if err := cmp.Or(stdoutErr, stderrErr); err != nil {
 		return nil, err
 	}
-	go func() {
-		r.relayReports(c)
-		// A PE that was killed has left its command and its mount.
-		_ = unix.Waitid(unix.P_PID, c.Process.Pid, nil, unix.WEXITED|unix.WNOWAIT, nil)
-		if _, err := os.Lstat(spec.Dir); !os.IsNotExist(err) {
-			r.say(fmt.Sprintf("the process of PE %d died", spec.PE))
-			endSession(c.Process.Pid, true)
-			if err := fuseloop.ClearDead(spec.Dir); err != nil {
-				r.say(err.Error())
-			}
-			_ = os.Remove(spec.Dir)
-		}
-		status := exitStatus(c.Cmd)
-		out.flush()
-		errs.flush()
-		statuses <- status
-	}()
-	return c, nil
+	c.Stdout, c.Stderr = stdout, stderr
+	return c, c.start()
 }
 
-func (r *Run) relayReports(c *child) {
-	for {
-		news, err := rpc.Receive[report](c.socket)
+// watch turns the life of a PE's process into events.
+func (r *runner) watch(c *child, spec daemon.Spec) {
+	var news report
+	for !news.Last {
+		var err error
+		news, err = rpc.Receive[report](c.socket)
 		if err != nil {
+			r.events <- event{messages: []string{fmt.Sprintf("the process of PE %d died", spec.PE)}, status: StatusFailed, died: true}
+			r.events <- event{messages: clearUpAfter(c, spec.Dir), ended: true}
 			return
 		}
-		for _, warning := range append(news.Warnings, news.Problem) {
-			r.say(warning)
-		}
+		r.events <- event{messages: append(news.Warnings, news.Problem), status: news.Status}
 	}
+	_ = c.Wait() // its last report had its status
+	r.events <- event{ended: true}
 }
 
-// lineWriter passes on whole lines.
-type lineWriter struct {
-	to      io.Writer
-	turn    *sync.Mutex
-	prefix  []byte
-	pending []byte
-}
-
-// longestLine is how much is held back for a newline.
-const longestLine = 1 << 20
-
-func (r *Run) lines(to io.Writer, pe int) *lineWriter {
-	w := &lineWriter{to: to, turn: &r.output}
-	if r.Tag {
-		w.prefix = fmt.Appendf(nil, "[%d] ", pe)
+// clearUpAfter removes the commands and the mount that a killed PE has left, and returns what went wrong.
+func clearUpAfter(c *child, dir string) (problems []string) {
+	// The process is reaped last, so that its id, which is also its session's, cannot be reused meanwhile.
+	_ = unix.Waitid(unix.P_PID, c.Process.Pid, nil, unix.WEXITED|unix.WNOWAIT, nil)
+	defer func() { _ = c.Wait() }()
+	endSession(c.Process.Pid, true)
+	if err := fuseloop.ClearDead(dir); err != nil {
+		problems = append(problems, err.Error())
 	}
-	return w
-}
-
-func (w *lineWriter) Write(p []byte) (int, error) {
-	whole := bytes.LastIndexByte(p, '\n') + 1
-	if whole == 0 && len(w.pending)+len(p) >= longestLine {
-		whole = len(p)
-	}
-	var err error
-	if w.pending = append(w.pending, p[:whole]...); whole > 0 {
-		err = w.send()
-	}
-	w.pending = append(w.pending, p[whole:]...)
-	return len(p), err
-}
-
-func (w *lineWriter) flush() { _ = w.send() } // there is nobody left to tell
-
-func (w *lineWriter) send() error {
-	text := w.pending
-	if w.pending = w.pending[:0]; w.prefix != nil {
-		var tagged []byte
-		for line := range bytes.Lines(text) {
-			tagged = append(append(append(tagged, w.prefix...), bytes.TrimSuffix(line, []byte{'\n'})...), '\n')
-		}
-		text = tagged
-	}
-	w.turn.Lock()
-	defer w.turn.Unlock()
-	_, err := w.to.Write(text)
-	return err
+	_ = os.Remove(dir)
+	return problems
 }

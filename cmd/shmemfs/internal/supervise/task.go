@@ -32,6 +32,9 @@ var (
 	forwardedSignals = append([]os.Signal{unix.SIGUSR1, unix.SIGUSR2}, endingSignals...)
 )
 
+// signalStatus is the exit status that shells give to a process that the signal killed.
+func signalStatus(s os.Signal) int { return statusSignalled + int(s.(syscall.Signal)) }
+
 // notifyForwarded leaves alone what the caller ignores, as nohup does, so that commands ignore it too.
 func notifyForwarded() chan os.Signal {
 	signals := make(chan os.Signal, 16)
@@ -53,7 +56,10 @@ type task struct {
 func runTask(wanted context.Context, spec daemon.Spec, command []string, tell func(report)) int {
 	t := &task{signals: notifyForwarded()}
 	var cpus unix.CPUSet // the launcher's, before the PE narrows them
-	err := errors.Join(unix.SchedGetaffinity(0, &cpus), os.Mkdir(spec.Dir, 0o700))
+	inherited, err := takeInherited()
+	if err == nil {
+		err = errors.Join(unix.SchedGetaffinity(0, &cpus), os.Mkdir(spec.Dir, 0o700))
+	}
 	if err == nil {
 		defer func() { _ = os.Remove(spec.Dir) }()
 		t.PE, err = daemon.Start(spec)
@@ -61,11 +67,12 @@ func runTask(wanted context.Context, spec daemon.Spec, command []string, tell fu
 	status := StatusFailed
 	if err == nil {
 		defer t.Close()
-		if status, err = t.join(wanted); status != 0 {
+		status, err = t.join(wanted)
+		if status != 0 {
 			t.Abandon()
 		} else {
 			tell(report{Warnings: t.Warnings})
-			status, err = t.run(wanted, newCommand(spec, command), cpus)
+			status, err = t.run(wanted, newCommand(spec, command, inherited), cpus)
 			endSession(os.Getpid(), !t.asked)
 		}
 	}
@@ -91,7 +98,7 @@ func (t *task) join(wanted context.Context) (int, error) {
 		select {
 		case s := <-t.signals:
 			if slices.Contains(endingSignals, s) {
-				status = statusSignalled + int(s.(syscall.Signal))
+				status = signalStatus(s)
 				cancel()
 			}
 		case err := <-joined:
@@ -115,9 +122,10 @@ func (t *task) lost(wanted context.Context, err error) (int, error) {
 	}
 }
 
-func newCommand(spec daemon.Spec, command []string) *exec.Cmd {
+func newCommand(spec daemon.Spec, command []string, inherited []*os.File) *exec.Cmd {
 	cmd := exec.Command(command[0], command[1:]...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
+	cmd.ExtraFiles = inherited
 	cmd.Env = append(os.Environ(), "SHMEMFS_DIR="+spec.Dir,
 		fmt.Sprint("SHMEMFS_PE=", spec.PE), fmt.Sprint("SHMEMFS_NPES=", spec.NPEs), fmt.Sprint("SHMEMFS_LOCAL_PE=", spec.LocalPE))
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: unix.SIGKILL}
@@ -143,12 +151,14 @@ func (t *task) run(wanted context.Context, cmd *exec.Cmd, cpus unix.CPUSet) (int
 		select {
 		case s := <-t.signals:
 			ending := slices.Contains(endingSignals, s)
-			if t.asked = t.asked || ending; exited != nil {
+			t.asked = t.asked || ending
+			if exited != nil {
 				_ = unix.Kill(-cmd.Process.Pid, s.(syscall.Signal))
 			}
 		case status := <-exited:
 			if status != 0 {
-				if t.Job.Abort(status); len(t.Job.Aborted()) > 0 {
+				t.Job.Abort(status)
+				if len(t.Job.Aborted()) > 0 {
 					status = <-t.Job.Aborted() // another may have failed first
 				}
 				return status, nil
@@ -171,7 +181,7 @@ func (t *task) run(wanted context.Context, cmd *exec.Cmd, cpus unix.CPUSet) (int
 func exitStatus(cmd *exec.Cmd) int {
 	_ = cmd.Wait() // the state says it all
 	if status := cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signaled() {
-		return statusSignalled + int(status.Signal())
+		return signalStatus(status.Signal())
 	}
 	return cmd.ProcessState.ExitCode()
 }
