@@ -164,6 +164,11 @@ func (e *endpoint) finishInBackground(slots []*slot, release func()) {
 // failure destroys the queue pair, so that buffers can be used again, and says why.
 func (e *endpoint) failure() error {
 	e.close()
+	return e.lost()
+}
+
+// lost is the error for an endpoint whose life has ended.
+func (e *endpoint) lost() error {
 	cause := context.Cause(e.life)
 	return transport.Lost(fmt.Errorf("%s: %w", e.rail.choice.Name(), cause))
 }

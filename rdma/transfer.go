@@ -139,12 +139,29 @@ func (t *transfer) awaitDirectFlights() error {
 		_, err := t.await(ctx, t.air[t.landed%depth])
 		cancel()
 		if err != nil {
-			t.end(errors.New("a get was given up while the PE was not answering"))
-			return t.failure()
+			return t.cancelFlights()
 		}
 		t.retireOldest()
 	}
 	return nil
+}
+
+// cancelFlights ends the endpoint, which is the only way to take READs back. It avoids waiting
+// for the queue pair to be destroyed, which takes Soft-RoCE seconds while a link is down.
+func (t *transfer) cancelFlights() error {
+	_ = t.use(func() error {
+		t.qp.Halt()
+		return errors.New("a get was given up while the PE was not answering")
+	})
+	// A halted queue pair completes its work in order, and has then finished with the memory.
+	last := t.air[(t.launched-1)%depth]
+	for start := time.Now(); time.Since(start) < landingTime; time.Sleep(time.Millisecond) {
+		t.rail.notify(0)
+		if len(last.done) > 0 {
+			return t.lost()
+		}
+	}
+	return t.failure()
 }
 
 // explainFailure tells a transfer whose own key was revoked from those that failed along with it.
