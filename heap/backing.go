@@ -32,7 +32,8 @@ func OpenFile(path string, size int64, inbox *Inbox) (s *Segment, undo func(), e
 	if err != nil {
 		return nil, nil, err
 	}
-	if size, err = claim(file, size); err != nil {
+	size, err = claim(file, size)
+	if err != nil {
 		_ = file.Close()
 	} else {
 		s, err = Map(file, size, inbox)

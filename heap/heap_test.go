@@ -29,15 +29,18 @@ func TestOnlyWrittenPagesCostMemory(t *testing.T) {
 		return info.Blocks * 512
 	}
 	buffer, all := make([]byte, size), []Span{{Len: size}}
-	if must(t, s.Get(buffer, all)); used() != 0 {
+	must(t, s.Get(buffer, all))
+	if used() != 0 {
 		t.Errorf("reading allocated %d bytes", used())
 	}
-	if must(t, s.Put(buffer, all)); used() != size {
+	must(t, s.Put(buffer, all))
+	if used() != size {
 		t.Errorf("writing allocated %d bytes", used())
 	}
 	must(t, s.Get(buffer, all))
 	must(t, s.Apply([]Op{{Kind: Zero, Args: [3]uint64{size}}}))
-	if must(t, s.Get(buffer, all)); used() != 0 {
+	must(t, s.Get(buffer, all))
+	if used() != 0 {
 		t.Errorf("%d bytes are left after zeroing", used())
 	}
 }
@@ -79,7 +82,8 @@ func TestMinAndMaxKeepANaN(t *testing.T) {
 		must(t, err)
 		a, b := make([]byte, 16), make([]byte, 16)
 		elements[float64](a)[0], elements[float64](b)[1] = math.NaN(), math.NaN()
-		if r.Combine(a, a, b); !math.IsNaN(elements[float64](a)[0]) || !math.IsNaN(elements[float64](a)[1]) {
+		r.Combine(a, a, b)
+		if !math.IsNaN(elements[float64](a)[0]) || !math.IsNaN(elements[float64](a)[1]) {
 			t.Errorf("%s gave %v", op, elements[float64](a))
 		}
 	}

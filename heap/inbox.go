@@ -22,6 +22,9 @@ const ringSize = 1024 // also the room for the header
 type header struct {
 	armed  uint32 // a futex: 1 while the owner may be asleep
 	pinned atomic.Uint32
+	_      [120]byte // keeps punches, which every get reads, off the cache line that waiters write
+	// punches counts the holes that have been made in any segment of the PE.
+	punches atomic.Uint64
 }
 
 type ring struct {
@@ -87,8 +90,10 @@ func (in *Inbox) Take(from int) (Note, bool) {
 	return note, true
 }
 
-// Ring wakes the segment's owner if it waits for a change. Store and Apply ring by themselves.
+// Ring makes this goroutine's stores visible to every CPU, and wakes the segment's owner if
+// it waits for a change. Only stores to memory that Resident or Bytes gave need a call.
 func (s *Segment) Ring() {
+	fence()
 	if s.inbox == nil {
 		return
 	}

@@ -34,8 +34,9 @@ func (s *Segment) Path() (string, error) {
 		fd, err := unix.FcntlInt(uintptr(s.fd), unix.F_DUPFD_CLOEXEC, max(links.next, lowest))
 		if err != nil || fd > 1<<20 {
 			_ = unix.Close(fd)
-			if fd, err = unix.FcntlInt(uintptr(s.fd), unix.F_DUPFD_CLOEXEC, lowest); err != nil {
-				return "", err
+			fd, err = unix.FcntlInt(uintptr(s.fd), unix.F_DUPFD_CLOEXEC, lowest)
+			if err != nil {
+				return "", errno.ExplainDescriptors(err)
 			}
 		}
 		s.linked, links.next = fd, fd+1

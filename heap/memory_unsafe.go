@@ -58,23 +58,11 @@ func unmap(mem []byte) {
 	}
 }
 
-// inCore reports whether every page of mem, which must start on one, is in memory.
-func inCore(mem []byte) bool {
-	var pages [512]byte
-	for len(mem) > 0 {
-		n := min(int64(len(mem)), int64(len(pages))*pageSize)
-		_, _, code := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&mem[0])), uintptr(n), uintptr(unsafe.Pointer(&pages)))
-		if code != 0 {
-			return false
-		}
-		for _, state := range pages[:(n+pageSize-1)/pageSize] {
-			if state&1 == 0 {
-				return false
-			}
-		}
-		mem = mem[n:]
-	}
-	return true
+// mincore sets bit 0 of a byte of pages for each page of mem that is in memory. mem must start
+// on a page. If the call fails, pages is left alone.
+func mincore(mem, pages []byte) {
+	_ = pages[(int64(len(mem))-1)/pageSize]
+	_, _, _ = unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&mem[0])), uintptr(len(mem)), uintptr(unsafe.Pointer(&pages[0])))
 }
 
 // These futex operations are the shared ones, which reach other processes.

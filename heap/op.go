@@ -72,10 +72,7 @@ func (s *Segment) Apply(ops []Op) error {
 		return ErrStale
 	}
 	defer s.Release()
-	if s.foreign {
-		return Guard(func() error { return s.applyAll(ops) })
-	}
-	return s.applyAll(ops)
+	return s.guard(func() error { return s.applyAll(ops) })
 }
 
 func (s *Segment) applyAll(ops []Op) error {
@@ -102,12 +99,20 @@ func (s *Segment) apply(op *Op) error {
 	if err := CheckWord(op.Offset, op.Width, s.Size()); err != nil {
 		return err
 	}
-	if mem := s.mem[op.Offset:]; op.Width == 4 {
+	if op.onlyReadsZero() && !s.exists(op.Offset, int64(op.Width)) {
+		op.Result = 0
+	} else if mem := s.mem[op.Offset:]; op.Width == 4 {
 		op.Result = uint64(update[uint32](word[atomic.Uint32](mem), op))
 	} else {
 		op.Result = update[uint64](word[atomic.Uint64](mem), op)
 	}
 	return nil
+}
+
+// onlyReadsZero reports whether op stores nothing when it finds a word of 0, as it does in a hole.
+func (op *Op) onlyReadsZero() bool {
+	expected := op.Args[1] << (64 - 8*op.Width)
+	return op.Kind == Fetch || op.Kind == CompareSwap && expected != 0
 }
 
 type cell[T uint32 | uint64] interface {

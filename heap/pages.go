@@ -63,7 +63,8 @@ func (s *Segment) MakeTransparent() error {
 		s.Populate(off, pageSize)
 		_ = unix.Madvise(s.mem[off:][:page], unix.MADV_COLLAPSE)
 	}
-	if s.Populate(0, s.Size()); err != nil || s.HugeBytes() == 0 {
+	s.Populate(0, s.Size())
+	if err != nil || s.HugeBytes() == 0 {
 		return fmt.Errorf("the kernel gave no transparent huge pages for %d bytes: %s, and use a size of 2m or more", s.Size(), TransparentCure)
 	}
 	return nil

@@ -4,6 +4,9 @@
 // A Segment is a mapped file, normally a sealed memfd. Closing it never unmaps
 // memory that is in use. Get, Put and Apply look after that themselves; every
 // other access needs the caller to Retain the segment first.
+//
+// Reading never creates a page that nobody wrote, and a backing file that was cut
+// short gives ErrCut rather than a fault. Only Bytes bypasses these two rules.
 package heap
 
 import (
@@ -11,6 +14,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -31,15 +35,17 @@ type Segment struct {
 	inbox   *Segment // whose bell rings after a store; may be nil
 	users   refs.Count
 
-	// foreign memory is anything but a memfd of small pages. It has no holes to spare,
-	// is reached only through the mapping, and may be cut short under us.
+	// foreign memory is anything but a memfd of small pages: a backing file, reserved huge pages
+	// or System V memory. It is taken to have no holes, and is reached only through the
+	// mapping. That may fault, since a file can be cut short.
 	foreign bool
 	onDisk  bool
 
-	unwatch  func() bool
-	linked   int // a descriptor, guarded by links.mu
-	resident pageSet
-	posting  sync.Mutex // an inbox's rings have one writer at a time
+	unwatch     func() bool
+	linked      int // a descriptor, guarded by links.mu
+	resident    pageSet
+	punchesSeen atomic.Uint64 // the inbox's count when resident was last right
+	posting     sync.Mutex    // an inbox's rings have one writer at a time
 }
 
 // New makes a zeroed segment. It can Grow until it is sealed. Stores wake whoever
@@ -56,10 +62,11 @@ func newMemfd(name string, size int64, flags int) (*os.File, error) {
 	const longestName = 200 // the kernel takes 249 bytes, and shows them only in /proc
 	fd, err := unix.MemfdCreate("shmemfs:"+name[:min(len(name), longestName)], flags|unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
-		return nil, fmt.Errorf("create memory for %s: %w", name, err)
+		return nil, fmt.Errorf("create memory for %s: %w", name, errno.ExplainDescriptors(err))
 	}
 	file := os.NewFile(uintptr(fd), name)
-	if err = file.Chmod(0o600); err == nil {
+	err = file.Chmod(0o600)
+	if err == nil {
 		err = file.Truncate(size)
 	}
 	if err == nil {
@@ -119,7 +126,7 @@ func (s *Segment) Grow(size int64, inbox *Inbox) (*Segment, error) {
 	}
 	fd, err := unix.FcntlInt(uintptr(s.fd), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
-		return nil, fmt.Errorf("grow %s: %w", s.file.Name(), err)
+		return nil, fmt.Errorf("grow %s: %w", s.file.Name(), errno.ExplainDescriptors(err))
 	}
 	return Map(os.NewFile(uintptr(fd), s.file.Name()), size, inbox)
 }
@@ -145,7 +152,9 @@ func (s *Segment) Fixed() bool {
 // Size is the segment's length in bytes.
 func (s *Segment) Size() int64 { return int64(len(s.mem)) }
 
-// Bytes is the memory itself, which lies outside Go's heap.
+// Bytes is the memory itself, which lies outside Go's heap. It is for registering with a device,
+// and for private buffers. Reading it creates pages, and any access may fault if there is a backing
+// file. So reach a user's segment through the other methods, which look after both.
 func (s *Segment) Bytes() []byte { return s.mem }
 
 // File is the file behind the memory, or nil for System V memory. The segment keeps ownership.

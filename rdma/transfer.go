@@ -64,6 +64,9 @@ func (t *transfer) flight(c *cursor, each func(piece heap.Span, packed int64)) {
 	for pieces, packed := 0, int64(0); pieces < ibv.MostWork-1 && packed < room && c.more(); pieces++ {
 		span := c.spans[0]
 		n := min(span.Len-c.done, room-packed, t.longest)
+		if n < span.Len && span.Len <= heap.FlagBytes {
+			return // a word must not be divided between two flights
+		}
 		each(heap.Span{Local: span.Local + c.done, Remote: span.Remote + c.done, Len: n}, packed)
 		c.done += n
 		packed += n
@@ -230,7 +233,7 @@ func (t *transfer) launch(s *slot, c *cursor) error {
 			if t.put {
 				w.Opcode = ibv.Write
 				if !t.direct {
-					copy(s.buffer[packed:], mine)
+					heap.CopySpan(s.buffer[packed:][:piece.Len], mine)
 				}
 				if !t.direct && int(piece.Len) <= t.qp.Inline {
 					w.Flags = ibv.Inline
@@ -268,7 +271,9 @@ func (t *transfer) land(ctx context.Context, c *cursor) error {
 		return nil
 	}
 	return heap.Guard(func() error {
-		t.flight(c, func(piece heap.Span, packed int64) { copy(t.local[piece.Local:][:piece.Len], s.buffer[packed:]) })
+		t.flight(c, func(piece heap.Span, packed int64) {
+			heap.CopySpan(t.local[piece.Local:][:piece.Len], s.buffer[packed:][:piece.Len])
+		})
 		return nil
 	})
 }

@@ -72,6 +72,10 @@ type Conn interface {
 // may have happened in part. No call blocks on a silent peer for longer than the
 // transport's timeout, and none is sent twice. There is no limit on the number or
 // length of spans or ops.
+//
+// A span of at most heap.FlagBytes can be a flag: no CPU sees it arrive before the spans
+// ahead of it, and if it is an aligned word it arrives whole. Where an RDMA device places
+// the bytes itself, that rests on the device placing requests in order.
 type Region interface {
 	// Get copies spans from the segment to local. Where they overlap, the later wins.
 	Get(local []byte, spans []heap.Span) error
@@ -125,6 +129,9 @@ func Lost(cause error) error {
 func Refusal(code unix.Errno) error {
 	if code == 0 {
 		return nil
+	}
+	if code == unix.EIO {
+		return errno.New(code, "the PE cannot use its own memory: its backing file may have been truncated, or its file system may be full")
 	}
 	return errno.New(code, "the PE refused the request: %v", code)
 }

@@ -12,7 +12,7 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func TestConformance(t *testing.T) {
-	transporttest.Run(t, func(t *testing.T) *transporttest.Pair {
+	connect := func(t *testing.T) *transporttest.Pair {
 		var ends [2]*Transport
 		for i := range ends {
 			var err error
@@ -21,5 +21,7 @@ func TestConformance(t *testing.T) {
 			}
 		}
 		return transporttest.Connect(t, ends[0], ends[1])
-	})
+	}
+	transporttest.Run(t, connect)
+	transporttest.RunOrder(t, connect)
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"sync"
 	"time"
 
 	"shmemfs/heap"
@@ -14,8 +13,6 @@ import (
 
 // piece is how much of a long span is looked at, and if need be buffered, at once.
 const piece = 256 << 10
-
-var pieces = sync.Pool{New: func() any { return new([piece]byte) }}
 
 // Serve implements transport.Transport.
 func (t *Transport) Serve(ctx context.Context, stream transport.Stream) {
@@ -56,7 +53,7 @@ func (s *server) answer() {
 	segment, err := s.exports.Retain(number)
 	if err == nil {
 		defer segment.Release()
-		err = heap.CheckSpans(s.spans, segment.Size())
+		err = segment.Check(s.spans)
 	}
 	switch {
 	case request == verbPut:
@@ -127,18 +124,15 @@ func (s *server) receive(segment *heap.Segment, group []heap.Span, length int64)
 	}
 	for off, end := group[0].Remote, group[0].Remote+length; off < end && s.err == nil; off += piece {
 		n := min(piece, end-off)
-		if mem, ok := segment.Resident(off, n); ok {
-			s.read(mem)
+		if err != nil {
+			s.skip(n)
 			continue
 		}
-		buffer := pieces.Get().(*[piece]byte)
-		s.read(buffer[:n])
-		if s.err == nil && err == nil {
-			err = segment.Store(buffer[:n], off)
-		}
-		pieces.Put(buffer)
+		err = segment.Fill(off, n, func(p []byte) error {
+			s.read(p)
+			return s.err
+		})
 	}
-	segment.Ring()
 	return err
 }
 
@@ -149,24 +143,13 @@ func (s *server) send(segment *heap.Segment, group []heap.Span, length int64) {
 		err = segment.Move(false, s.reserve(int(length)), group)
 	} else {
 		for off, end := group[0].Remote, group[0].Remote+length; off < end && s.err == nil && err == nil; off += piece {
-			err = s.sendPiece(segment, off, min(piece, end-off))
+			err = segment.View(off, min(piece, end-off), func(p []byte) error {
+				s.write(p)
+				return nil
+			})
 		}
 	}
 	if err != nil {
 		s.err = err
 	}
-}
-
-func (s *server) sendPiece(segment *heap.Segment, off, n int64) error {
-	mem, ok := segment.Resident(off, n)
-	if !ok {
-		buffer := pieces.Get().(*[piece]byte)
-		defer pieces.Put(buffer)
-		mem = buffer[:n]
-		if err := segment.Load(mem, off); err != nil {
-			return err
-		}
-	}
-	s.write(mem)
-	return nil
 }

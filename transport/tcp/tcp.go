@@ -143,30 +143,77 @@ func (r *region) move(ctx context.Context, request verb, local []byte, all []hea
 
 // carry sends a request's payload or receives its reply's. A fault on local costs the lane, which is left in mid-message.
 func (l *lane) carry(request verb, local []byte, spans []heap.Span) (code unix.Errno) {
-	if err := heap.Guard(func() error {
+	err := heap.Guard(func() error {
 		if request == verbPut {
-			eachRun(local, spans, l.write)
+			l.writeSpans(local, spans)
 		}
 		code = l.roundTrip()
 		if request == verbGet && code == 0 {
-			eachRun(local, spans, l.read)
+			l.readSpans(local, spans)
 		}
 		return nil
-	}); err != nil {
+	})
+	if err != nil {
 		l.err = err
 	}
 	return code
 }
 
-// eachRun joins spans that follow each other in local.
-func eachRun(local []byte, spans []heap.Span, do func([]byte)) {
+func (l *lane) writeSpans(local []byte, spans []heap.Span) {
 	for len(spans) > 0 {
-		start, end := spans[0].Local, spans[0].Local
-		for ; len(spans) > 0 && spans[0].Local == end; spans = spans[1:] {
-			end += spans[0].Len
+		run, count := nextRun(local, spans)
+		if len(run) <= heap.FlagBytes {
+			heap.CopySpan(l.reserve(len(run)), run)
+		} else {
+			l.write(run)
 		}
-		do(local[start:end])
+		spans = spans[count:]
 	}
+}
+
+func (l *lane) readSpans(local []byte, spans []heap.Span) {
+	for len(spans) > 0 && l.err == nil {
+		if flags, length := leadingFlags(spans); len(flags) > 0 {
+			l.readFlags(local, flags, length)
+			spans = spans[len(flags):]
+		} else {
+			run, count := nextRun(local, spans)
+			l.read(run)
+			spans = spans[count:]
+		}
+	}
+}
+
+func (l *lane) readFlags(local []byte, flags []heap.Span, length int64) {
+	p := l.take(int(length))
+	for i := 0; i < len(flags) && l.err == nil; i++ {
+		heap.CopySpan(local[flags[i].Local:][:flags[i].Len], p[:flags[i].Len])
+		p = p[flags[i].Len:]
+	}
+}
+
+// leadingFlags returns the first spans, for as long as they could be flags and fit in a lane's buffer.
+func leadingFlags(spans []heap.Span) (flags []heap.Span, length int64) {
+	for i, span := range spans {
+		if span.Len > heap.FlagBytes || length+span.Len > bufferSize {
+			return spans[:i], length
+		}
+		length += span.Len
+	}
+	return spans, length
+}
+
+// nextRun joins the first spans that follow each other in local, and counts them. A span
+// that could be a flag is never joined, since the bytes of one copy move in any order.
+func nextRun(local []byte, spans []heap.Span) (run []byte, count int) {
+	start, end := spans[0].Local, spans[0].Local
+	for ; count < len(spans) && spans[count].Local == end && spans[count].Len > heap.FlagBytes; count++ {
+		end += spans[count].Len
+	}
+	if count == 0 {
+		return local[start:][:spans[0].Len], 1
+	}
+	return local[start:end], count
 }
 
 func (r *region) Apply(ops []heap.Op) error { return r.ApplyUntil(context.Background(), ops) }

@@ -28,6 +28,7 @@ func TestConformance(t *testing.T) {
 		t.Run(fmt.Sprint("encrypt=", encrypt), func(t *testing.T) {
 			transporttest.Run(t, func(t *testing.T) *transporttest.Pair { return connect(t, encrypt, encrypt) })
 			transporttest.RunStoppable(t, func(t *testing.T) *transporttest.Pair { return connect(t, encrypt, encrypt) })
+			transporttest.RunOrder(t, func(t *testing.T) *transporttest.Pair { return connect(t, encrypt, encrypt) })
 		})
 	}
 }
