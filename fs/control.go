@@ -61,7 +61,7 @@ func (c *control) release() {
 
 // finishUnattended sets a limit, since no signal can end the line.
 func (c *control) finishUnattended() error {
-	ctx, cancel := context.WithTimeout(c.tree.loop.Life(), c.tree.job.Timeout())
+	ctx, cancel := context.WithTimeout(c.tree.loop.Life(), c.tree.job.Peers.Timeout())
 	defer cancel()
 	return c.finish(ctx)
 }

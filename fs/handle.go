@@ -8,13 +8,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shmemfs/fs/ctl"
-	"shmemfs/internal/job"
 	"shmemfs/internal/proc"
+	"shmemfs/job/rma"
+	"shmemfs/job/state"
 )
 
 // handle is one open file description.
 type handle interface {
-	read(ctx context.Context, in *fuse.ReadIn, buffer []byte) (job.View, error)
+	read(ctx context.Context, in *fuse.ReadIn, buffer []byte) (rma.View, error)
 	write(ctx context.Context, in *fuse.WriteIn, data []byte) (int, error)
 	// flush runs at each close(2), of which one open may have many.
 	flush(ctx context.Context, in *fuse.FlushIn) error
@@ -26,8 +27,8 @@ type handle interface {
 // inert is a handle that does nothing.
 type inert struct{}
 
-func (inert) read(context.Context, *fuse.ReadIn, []byte) (job.View, error) {
-	return job.View{}, syscall.EBADF
+func (inert) read(context.Context, *fuse.ReadIn, []byte) (rma.View, error) {
+	return rma.View{}, syscall.EBADF
 }
 func (inert) write(context.Context, *fuse.WriteIn, []byte) (int, error) { return 0, syscall.EBADF }
 func (inert) flush(context.Context, *fuse.FlushIn) error                { return nil }
@@ -68,9 +69,9 @@ func (t *tree) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.
 	switch {
 	case n.segment != nil:
 		ctx := t.context(&in.InHeader)
-		if n.kind == allFile && in.Flags&unix.O_TRUNC != 0 && t.job.Name(n.segment) != job.HeapName {
+		if n.kind == allFile && in.Flags&unix.O_TRUNC != 0 && t.job.Catalogue.Name(n.segment) != state.HeapName {
 			var err error
-			if n.segment, n.draft, err = t.job.Create(ctx, t.job.Name(n.segment), job.Replace); err != nil {
+			if n.segment, n.draft, err = t.job.Files.Create(ctx, t.job.Catalogue.Name(n.segment), state.Replace); err != nil {
 				return t.status(err)
 			}
 			t.setNode(in.NodeId, n)

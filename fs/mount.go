@@ -5,7 +5,6 @@
 package fs
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -15,7 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shmemfs/fs/fuseloop"
-	"shmemfs/internal/job"
+	"shmemfs/job"
+	"shmemfs/job/state"
 )
 
 // Options configure a mount.
@@ -43,15 +43,12 @@ func New(j *job.Job, o Options) (*Mount, error) {
 	if err != nil {
 		return nil, err
 	}
+	j.RMA.AwaitClosesWith(mount.AwaitReleases)
 	return &Mount{mount}, nil
 }
 
 // Done is closed when the file system has been unmounted.
 func (m *Mount) Done() <-chan struct{} { return m.mount.Life().Done() }
-
-// AwaitReleases blocks until every close(2) on this mount that has already returned has given
-// up its locks. It waits for about 500 ms at most, and no longer than ctx lasts.
-func (m *Mount) AwaitReleases(ctx context.Context) { m.mount.AwaitReleases(ctx) }
 
 // Detach takes the mount out of the directory tree and stops serving it, even if files are open.
 func (m *Mount) Detach() error { return m.mount.Detach() }
@@ -67,7 +64,7 @@ func CheckMount(dir string) error {
 		return fmt.Errorf("the daemon of %s has died: mount it again, or unmount it", dir)
 	case err != nil:
 		return &os.PathError{Op: "find the mount", Path: dir, Err: err}
-	case info.Type != unix.FUSE_SUPER_MAGIC || info.Files != job.MostSegments:
+	case info.Type != unix.FUSE_SUPER_MAGIC || info.Files != state.MostSegments:
 		return fmt.Errorf("%s is not a shmemfs mount: `findmnt -t %s` lists them", dir, fuseloop.Type)
 	}
 	return nil

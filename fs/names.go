@@ -4,7 +4,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"shmemfs/internal/job"
+	"shmemfs/job/state"
 )
 
 // Names change only in all/, which holds only files.
@@ -13,18 +13,18 @@ func (t *tree) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fu
 	if t.node(in.NodeId).kind != allDir {
 		return fuse.EPERM
 	}
-	existing := job.Keep
+	existing := state.Keep
 	if in.Flags&unix.O_EXCL != 0 {
-		existing = job.Refuse
+		existing = state.Refuse
 	} else if in.Flags&unix.O_TRUNC != 0 {
-		existing = job.Replace
+		existing = state.Replace
 	}
 	ctx := t.context(&in.InHeader)
-	segment, draft, err := t.job.Create(ctx, name, existing)
+	segment, draft, err := t.job.Files.Create(ctx, name, existing)
 	if err != nil {
 		return t.status(err)
 	}
-	n := node{kind: allFile, pe: t.job.PE(), segment: segment, draft: draft}
+	n := node{kind: allFile, pe: t.job.Peers.PE(), segment: segment, draft: draft}
 	if err := t.openSegment(ctx, n, in.Flags, &out.OpenOut); err != nil {
 		return t.status(err)
 	}
@@ -36,7 +36,7 @@ func (t *tree) Unlink(_ <-chan struct{}, header *fuse.InHeader, name string) fus
 	if t.node(header.NodeId).kind != allDir {
 		return fuse.EPERM
 	}
-	return t.status(t.job.Free(t.context(header), name))
+	return t.status(t.job.Catalogue.Free(t.context(header), name))
 }
 
 func (t *tree) Rename(_ <-chan struct{}, in *fuse.RenameIn, name, to string) fuse.Status {
@@ -46,7 +46,7 @@ func (t *tree) Rename(_ <-chan struct{}, in *fuse.RenameIn, name, to string) fus
 	case in.Flags&^unix.RENAME_NOREPLACE != 0:
 		return fuse.EINVAL
 	}
-	return t.status(t.job.Rename(t.context(&in.InHeader), name, to, in.Flags == 0))
+	return t.status(t.job.Catalogue.Rename(t.context(&in.InHeader), name, to, in.Flags == 0))
 }
 
 func (*tree) Mkdir(<-chan struct{}, *fuse.MkdirIn, string, *fuse.EntryOut) fuse.Status {

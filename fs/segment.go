@@ -12,14 +12,16 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shmemfs/fs/fuseloop"
-	"shmemfs/internal/job"
 	"shmemfs/internal/proc"
+	"shmemfs/job/files"
+	"shmemfs/job/rma"
+	"shmemfs/job/state"
 )
 
 // store is where a segment file's bytes go: to one PE, to all of them, or to a draft.
 type store interface {
 	Size() int64
-	Read(ctx context.Context, buffer []byte, off int64) (job.View, error)
+	Read(ctx context.Context, buffer []byte, off int64) (rma.View, error)
 	Write(ctx context.Context, data []byte, off int64) error
 	Zero(ctx context.Context, off, n int64) error
 }
@@ -28,15 +30,15 @@ type store interface {
 type segmentFile struct {
 	tree    *tree
 	store   store
-	file    job.File // what reads see
+	file    rma.File // what reads see
 	inAll   bool
-	pipe    *job.Pipe  // if opened with O_NONBLOCK
-	draft   *job.Draft // if this open made the segment
-	fence   job.Fence
+	pipe    *rma.Pipe    // if opened with O_NONBLOCK
+	draft   *files.Draft // if this open made the segment
+	fence   *rma.Fence
 	backing int32 // for passthrough; 0 for none
 	inode   uint64
 	mapped  atomic.Bool
-	lease   job.Lease
+	locks   *rma.Locks
 
 	// After O_TRUNC the old bytes are still there, and only those below end are
 	// this file's. A gap that opens below it must be zeroed.
@@ -50,7 +52,7 @@ func (t *tree) probePassthrough(capabilities uint64) {
 		t.noPassthrough = "it needs Linux 6.9 or later with CONFIG_FUSE_PASSTHROUGH"
 		return
 	}
-	id, _, err := t.openBacking(t.loop.Life(), t.job.File(t.job.PE(), t.job.Lookup(job.HeapName)))
+	id, _, err := t.openBacking(t.loop.Life(), t.job.RMA.File(t.job.Peers.PE(), t.job.Catalogue.Lookup(state.HeapName)))
 	switch {
 	case errors.Is(err, syscall.EPERM):
 		t.noPassthrough = "it needs a mount by root (CAP_SYS_ADMIN)"
@@ -64,7 +66,7 @@ func (t *tree) probePassthrough(capabilities uint64) {
 }
 
 // openBacking gives 0 for a file on another host. fixed says that the kernel may also do its I/O.
-func (t *tree) openBacking(ctx context.Context, file job.File) (id int32, fixed bool, err error) {
+func (t *tree) openBacking(ctx context.Context, file rma.File) (id int32, fixed bool, err error) {
 	memory, err := file.Memory(ctx)
 	if memory == nil {
 		return 0, false, err
@@ -79,9 +81,10 @@ func (t *tree) openBacking(ctx context.Context, file job.File) (id int32, fixed 
 
 func (t *tree) openSegment(ctx context.Context, n node, flags uint32, out *fuse.OpenOut) error {
 	out.OpenFlags = fuse.FOPEN_DIRECT_IO | fuse.FOPEN_PARALLEL_DIRECT_WRITES
-	f := &segmentFile{tree: t, inode: n.inode(), file: t.job.File(n.pe, n.segment), inAll: n.kind == allFile, fence: t.job.NewFence()}
+	f := &segmentFile{tree: t, inode: n.inode(), file: t.job.RMA.File(n.pe, n.segment), inAll: n.kind == allFile, fence: t.job.RMA.NewFence()}
 	if n.draft != nil {
 		f.store, f.draft = n.draft, n.draft
+		f.startLocks()
 		out.Fh = t.add(f)
 		return nil
 	}
@@ -89,13 +92,14 @@ func (t *tree) openSegment(ctx context.Context, n node, flags uint32, out *fuse.
 		return syscall.EPERM
 	}
 	var err error
-	if f.file, err = f.file.Under(&f.lease).Open(ctx); err != nil {
+	if f.file, err = f.file.Open(ctx); err != nil {
 		return err
 	}
+	f.startLocks()
 	f.store, f.truncated = f.file, flags&unix.O_TRUNC != 0
 	broadcasts := f.inAll && writes(flags)
 	if broadcasts {
-		f.store = t.job.Everywhere(n.segment)
+		f.store = t.job.RMA.Everywhere(n.segment)
 	} else if flags&unix.O_NONBLOCK != 0 && writes(flags) { // from OPEN only: Go sets it later, unasked
 		f.pipe = f.file.Pipe()
 		f.store = f.pipe
@@ -116,12 +120,22 @@ func (t *tree) openSegment(ctx context.Context, n node, flags uint32, out *fuse.
 	return nil
 }
 
-func (f *segmentFile) read(ctx context.Context, in *fuse.ReadIn, buffer []byte) (job.View, error) {
-	if err := f.lease.Check(); err != nil {
-		return job.View{}, err
+// startLocks makes the locks on all/NAME those of PE 0's part, so that they hold across the job.
+func (f *segmentFile) startLocks() {
+	locked := f.file
+	if f.inAll {
+		locked = f.tree.job.RMA.File(0, f.file.Segment)
+	}
+	f.locks = locked.NewLocks()
+	f.file = f.file.Under(f.locks)
+}
+
+func (f *segmentFile) read(ctx context.Context, in *fuse.ReadIn, buffer []byte) (rma.View, error) {
+	if err := f.locks.Check(); err != nil {
+		return rma.View{}, err
 	}
 	if fuseloop.FillsCache(in) && !f.mayCache(proc.Thread(in.Pid)) {
-		return job.View{}, syscall.EINVAL
+		return rma.View{}, syscall.EINVAL
 	}
 	fuseloop.MarkRepeatable(ctx)
 	size := f.store.Size()
@@ -141,7 +155,7 @@ func (f *segmentFile) mayCache(caller proc.Thread) bool {
 
 // prepare readies the file for n bytes at off, and returns how many fit.
 func (f *segmentFile) prepare(ctx context.Context, off, n int64) (int64, error) {
-	if err := f.lease.Check(); err != nil || f.draft != nil {
+	if err := f.locks.Check(); err != nil || f.draft != nil {
 		return n, err
 	}
 	if n = min(n, f.store.Size()-off); n <= 0 {
@@ -196,7 +210,7 @@ func (f *segmentFile) flush(ctx context.Context, in *fuse.FlushIn) (err error) {
 	if f.draft != nil || f.pipe != nil {
 		err = f.sync(ctx)
 	}
-	f.tree.holders.close(ctx, f, in.LockOwner)
+	f.locks.Close(ctx, in.LockOwner)
 	return err
 }
 
@@ -211,7 +225,7 @@ func (f *segmentFile) release() {
 	if err != nil && !errors.Is(err, syscall.ESTALE) {
 		t.options.Log.Warn("closing a file failed", "file", f.file.String(), "error", err)
 	}
-	t.holders.release(f)
+	f.locks.Release()
 	if f.backing != 0 {
 		t.loop.CloseBacking(f.backing)
 	}
@@ -228,9 +242,9 @@ func (t *tree) truncate(in *fuse.SetAttrIn, size int64) error {
 		return syscall.EACCES
 	case isOpen && f.draft != nil:
 		return f.draft.Truncate(ctx, size)
-	case n.kind == allFile && t.job.Name(n.segment) != job.HeapName:
+	case n.kind == allFile && t.job.Catalogue.Name(n.segment) != state.HeapName:
 		t.loop.AwaitReleases(ctx)
-		return t.job.Resize(ctx, n.segment, size)
+		return t.job.Catalogue.Resize(ctx, n.segment, size)
 	case size > n.segment.Size():
 		return syscall.EFBIG
 	case !isOpen:
@@ -294,14 +308,14 @@ func (f *segmentFile) copyFrom(ctx context.Context, src *segmentFile, to, from, 
 	if buffered {
 		n = min(n, fuseloop.LargestTransfer)
 	}
-	if err = src.lease.Check(); err == nil {
+	if err = src.locks.Check(); err == nil {
 		n, err = f.prepare(ctx, to, n)
 	}
 	if err != nil {
 		return 0, err
 	}
 	if !buffered {
-		return n, f.tree.job.Copy(ctx, job.Place{File: f.file, Offset: to}, job.Place{File: src.file, Offset: from}, n)
+		return n, f.tree.job.RMA.Copy(ctx, rma.Place{File: f.file, Offset: to}, rma.Place{File: src.file, Offset: from}, n)
 	}
 	whole := copyBuffers.Get().(*[fuseloop.LargestTransfer]byte)
 	defer copyBuffers.Put(whole)

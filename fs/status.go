@@ -10,7 +10,8 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
-	"shmemfs/internal/job"
+	"shmemfs/job"
+	"shmemfs/job/rma"
 )
 
 // Status is the contents of the status file.
@@ -70,7 +71,7 @@ type document struct {
 	started bool
 }
 
-func (d *document) read(_ context.Context, in *fuse.ReadIn, buffer []byte) (job.View, error) {
+func (d *document) read(_ context.Context, in *fuse.ReadIn, buffer []byte) (rma.View, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.started && in.Offset == 0 && d.node.kind == statusFile {
@@ -78,5 +79,5 @@ func (d *document) read(_ context.Context, in *fuse.ReadIn, buffer []byte) (job.
 	}
 	d.started = true
 	text := d.tree.text(d.node)
-	return job.View{Data: buffer[:copy(buffer, text[min(in.Offset, uint64(len(text))):])]}, nil
+	return rma.View{Data: buffer[:copy(buffer, text[min(in.Offset, uint64(len(text))):])]}, nil
 }

@@ -47,10 +47,10 @@ func (t *tree) CanBatch(first, next fuseloop.Transfer) bool {
 	return ok && f.file.SharesWith(leader.file)
 }
 
-func (t *tree) TransferBatch(_ context.Context, first fuseloop.Transfer, memory []byte, spans []heap.Span) error {
+func (t *tree) TransferBatch(ctx context.Context, first fuseloop.Transfer, memory []byte, spans []heap.Span) error {
 	f, ok := t.handle(first.Handle).(*segmentFile)
 	if !ok {
 		return syscall.EBADF
 	}
-	return f.file.Share(first.Write, memory, spans)
+	return f.file.Share(ctx, first.Write, memory, spans)
 }

@@ -13,7 +13,9 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 
 	"shmemfs/fs/fuseloop"
-	"shmemfs/internal/job"
+	"shmemfs/job"
+	"shmemfs/job/files"
+	"shmemfs/job/state"
 )
 
 type kind uint8
@@ -43,10 +45,10 @@ const (
 type node struct {
 	kind    kind
 	pe      int
-	segment *job.Segment
+	segment *state.Segment
 	text    []byte    // of the status file
 	found   time.Time // the mtime, which must not change while tar has the file open
-	draft   *job.Draft
+	draft   *files.Draft
 }
 
 // fresh reports whether each lookup makes a new node. The kernel holds an inode's lock
@@ -74,7 +76,6 @@ type tree struct {
 	loop    *fuseloop.Loop
 	options Options
 	started time.Time
-	holders holders
 
 	noPassthrough string // why, or "" if there is passthrough
 
@@ -130,27 +131,27 @@ var ptrEntries = []entry{{"leader", node{kind: leaderLink}}, {"self", node{kind:
 
 // numbered returns the directory of a PE within dir, if dir has one.
 func (t *tree) numbered(dir node, pe int) (node, bool) {
-	if t.job.CheckPE(pe) != nil {
+	if t.job.Peers.CheckPE(pe) != nil {
 		return node{}, false
 	}
 	if dir.kind == pesDir {
 		return node{kind: peDir, pe: pe}, true
 	}
-	return node{kind: ptrDir, pe: pe}, dir.kind == ptrsDir && t.job.IsNear(pe)
+	return node{kind: ptrDir, pe: pe}, dir.kind == ptrsDir && t.job.Peers.IsNear(pe)
 }
 
 // named returns a segment's node within dir, if dir has one.
-func (t *tree) named(dir node, s *job.Segment) (node, bool) {
+func (t *tree) named(dir node, s *state.Segment) (node, bool) {
 	switch {
 	case s == nil:
 		return node{}, false
 	case dir.kind == allDir:
-		return node{kind: allFile, pe: t.job.PE(), segment: s}, true
+		return node{kind: allFile, pe: t.job.Peers.PE(), segment: s}, true
 	case dir.kind == peDir:
-		return node{kind: partFile, pe: dir.pe, segment: s}, t.job.Has(dir.pe, s)
+		return node{kind: partFile, pe: dir.pe, segment: s}, t.job.Catalogue.Has(dir.pe, s)
 	}
 	// A link to the memory would get round a read-only mount.
-	return node{kind: memoryLink, pe: dir.pe, segment: s}, dir.kind == ptrDir && !t.options.ReadOnly && t.job.IsNear(dir.pe) && t.job.Has(dir.pe, s)
+	return node{kind: memoryLink, pe: dir.pe, segment: s}, dir.kind == ptrDir && !t.options.ReadOnly && t.job.Peers.IsNear(dir.pe) && t.job.Catalogue.Has(dir.pe, s)
 }
 
 func (dir node) fixedEntries() []entry {
@@ -178,7 +179,7 @@ func (t *tree) find(dir node, name string) (node, bool) {
 		}
 	}
 	name, fetches := strings.CutSuffix(name, fetchSuffix)
-	n, ok := t.named(dir, t.job.Lookup(name))
+	n, ok := t.named(dir, t.job.Catalogue.Lookup(name))
 	if fetches {
 		n.kind, ok = fetchLink, ok && n.kind == memoryLink
 	}
@@ -191,14 +192,14 @@ const fetchSuffix = " (memory)"
 
 func (t *tree) list(dir node) []entry {
 	entries := append([]entry{{".", dir}, {"..", node{kind: rootDir}}}, dir.fixedEntries()...)
-	for pe := 0; (dir.kind == pesDir || dir.kind == ptrsDir) && pe < t.job.NPEs(); pe++ {
+	for pe := 0; (dir.kind == pesDir || dir.kind == ptrsDir) && pe < t.job.Peers.NPEs(); pe++ {
 		if n, ok := t.numbered(dir, pe); ok {
 			entries = append(entries, entry{strconv.Itoa(pe), n})
 		}
 	}
-	for _, s := range t.job.Segments() {
+	for _, s := range t.job.Catalogue.Segments() {
 		if n, ok := t.named(dir, s); ok {
-			entries = append(entries, entry{t.job.Name(s), n})
+			entries = append(entries, entry{t.job.Catalogue.Name(s), n})
 		}
 	}
 	return entries
@@ -282,13 +283,13 @@ func (t *tree) describe(n node, attr *fuse.Attr) {
 func (t *tree) text(n node) []byte {
 	switch n.kind {
 	case myPEFile:
-		return fmt.Appendln(nil, t.job.PE())
+		return fmt.Appendln(nil, t.job.Peers.PE())
 	case nPEsFile:
-		return fmt.Appendln(nil, t.job.NPEs())
+		return fmt.Appendln(nil, t.job.Peers.NPEs())
 	case selfLink:
-		return fmt.Appendf(nil, "pe/%d", t.job.PE())
+		return fmt.Appendf(nil, "pe/%d", t.job.Peers.PE())
 	case ptrSelfLink:
-		return fmt.Append(nil, t.job.PE())
+		return fmt.Append(nil, t.job.Peers.PE())
 	}
 	return n.text
 }
@@ -296,12 +297,12 @@ func (t *tree) text(n node) []byte {
 func (t *tree) Readlink(_ <-chan struct{}, header *fuse.InHeader) ([]byte, fuse.Status) {
 	switch n := t.node(header.NodeId); n.kind {
 	case leaderLink:
-		return fmt.Append(nil, t.job.Near()[0]), fuse.OK
+		return fmt.Append(nil, t.job.Peers.Near()[0]), fuse.OK
 	case memoryLink, fetchLink:
-		if n.kind == memoryLink && n.pe != t.job.PE() {
-			return []byte(t.job.Name(n.segment) + fetchSuffix), fuse.OK
+		if n.kind == memoryLink && n.pe != t.job.Peers.PE() {
+			return []byte(t.job.Catalogue.Name(n.segment) + fetchSuffix), fuse.OK
 		}
-		memory, err := t.job.File(n.pe, n.segment).Memory(t.context(header))
+		memory, err := t.job.RMA.File(n.pe, n.segment).Memory(t.context(header))
 		if err != nil {
 			return nil, t.status(err)
 		} else if memory == nil {
@@ -345,10 +346,10 @@ func (t *tree) FsyncDir(<-chan struct{}, *fuse.FsyncIn) fuse.Status { return fus
 
 func (t *tree) StatFs(_ <-chan struct{}, _ *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {
 	const block = 4096
-	total, free := t.job.Space()
+	total, free := t.job.Catalogue.Space()
 	*out = fuse.StatfsOut{
 		Bsize: block, Frsize: block, Blocks: uint64(total / block), Bfree: uint64(free / block), Bavail: uint64(free / block),
-		NameLen: job.LongestName, Files: job.MostSegments, Ffree: uint64(job.MostSegments - len(t.job.Segments())),
+		NameLen: state.LongestName, Files: state.MostSegments, Ffree: uint64(state.MostSegments - len(t.job.Catalogue.Segments())),
 	}
 	return fuse.OK
 }

@@ -14,7 +14,8 @@ import (
 
 	"shmemfs/config/units"
 	"shmemfs/fs"
-	"shmemfs/internal/job"
+	"shmemfs/job"
+	"shmemfs/job/rma"
 )
 
 func topCommand() *cobra.Command {
@@ -73,11 +74,11 @@ func printRates(before, now fs.Status, elapsed time.Duration) {
 	table(os.Stdout, rows)
 }
 
-func since(before, now job.Tally) job.Tally {
-	return job.Tally{Count: now.Count - before.Count, Bytes: now.Bytes - before.Bytes, Seconds: now.Seconds - before.Seconds}
+func since(before, now rma.Tally) rma.Tally {
+	return rma.Tally{Count: now.Count - before.Count, Bytes: now.Bytes - before.Bytes, Seconds: now.Seconds - before.Seconds}
 }
 
-func latency(t job.Tally) string {
+func latency(t rma.Tally) string {
 	if t.Count == 0 {
 		return "-"
 	}

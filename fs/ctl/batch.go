@@ -7,7 +7,10 @@ import (
 
 	"shmemfs/heap"
 	"shmemfs/internal/errno"
-	"shmemfs/internal/job"
+	"shmemfs/internal/interrupt"
+	"shmemfs/job"
+	"shmemfs/job/collective"
+	"shmemfs/job/rma"
 )
 
 // batch is neighbouring lines that go to a PE in one message and run there in order:
@@ -27,12 +30,13 @@ const mostInBatch = 4096
 func (b *batch) accepts(c *command) bool {
 	first := &b.first
 	return b.lines == 0 || b.lines < mostInBatch &&
-		first.run == nil && c.run == nil && first.timeout == noTimeout && c.timeout == noTimeout &&
+		!first.isAlone() && !c.isAlone() && first.timeout == noTimeout && c.timeout == noTimeout &&
 		first.target.Is(c.target) && first.source.Is(c.source)
 }
 
 func (b *batch) add(verb string, c *command) {
-	if b.lines++; b.lines == 1 {
+	b.lines++
+	if b.lines == 1 {
 		b.first, b.verb = *c, verb
 	}
 	switch {
@@ -41,70 +45,60 @@ func (b *batch) add(verb string, c *command) {
 	case c.replies:
 		b.ops, b.words = append(b.ops, c.op), append(b.words, c.word)
 		b.replies++
-	case c.run == nil:
+	case !c.isAlone():
 		b.ops, b.words = append(b.ops, c.op), append(b.words, word{})
 	}
 }
 
 func (b *batch) reset() { *b = batch{ops: b.ops[:0], words: b.words[:0], spans: b.spans[:0]} }
 
-func (b *batch) run(ctx context.Context, j *job.Job, fence *job.Fence) error {
+// After its timeout, a transfer gets finishingTime to end by itself, which is longer than a cancelled
+// call waits to learn its fate. Then it is abandoned, and gets stoppingTime to stop touching this host's memory.
+const finishingTime, stoppingTime = 500 * time.Millisecond, 300 * time.Millisecond
+
+func (b *batch) run(ctx context.Context, j *job.Job, fence *rma.Fence) error {
 	limit := b.first.timeout
-	if limit != noTimeout {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, limit, errno.New(syscall.ETIMEDOUT, "timeout=%v passed", limit))
-		defer cancel()
+	if limit == noTimeout {
+		return b.perform(ctx, j, fence)
+	}
+	timed, tooLate := interrupt.New(ctx), errno.New(syscall.ETIMEDOUT, "timeout=%v passed", limit)
+	defer timed.Close()
+	defer time.AfterFunc(limit, func() { timed.EndUpTo(interrupt.StageTerminated, tooLate) }).Stop()
+	if b.first.collective != nil { // which knows when it is safe to stop waiting
+		return b.perform(timed.Context(), j, fence)
+	}
+
+	// A write to a silent PE cannot be cut short, so it runs apart from its writer.
+	running, outcome := *b, make(chan error, 1)
+	go func() { outcome <- running.perform(timed.Context(), j, fence) }()
+	for _, patience := range []time.Duration{max(limit, limit+finishingTime), stoppingTime} {
+		select {
+		case err := <-outcome:
+			return err
+		case <-time.After(patience):
+			timed.EndUpTo(interrupt.StageAbandoned, tooLate)
+		}
+	}
+	b.ops, b.spans = nil, nil // the write that goes on keeps them
+	if b.first.target.Segment == nil {
+		return tooLate
+	}
+	return rma.MayHaveHappened(tooLate)
+}
+
+func (b *batch) perform(ctx context.Context, j *job.Job, fence *rma.Fence) error {
+	c := &b.first
+	if c.collective != nil {
+		return c.collective(ctx, collective.Call{Timed: c.timeout != noTimeout, Fence: fence})
 	}
 	if err := fence.Wait(ctx); err != nil {
 		return err
 	}
-	if limit == noTimeout {
-		return b.perform(ctx, j)
-	}
-	return b.performWithin(ctx, j)
-}
-
-func (b *batch) perform(ctx context.Context, j *job.Job) error {
-	switch c := &b.first; {
+	switch {
 	case c.run != nil:
 		return c.run(ctx)
 	case len(b.spans) > 0:
-		return j.CopySpans(ctx, c.target, c.source, b.spans)
+		return j.RMA.CopySpans(ctx, c.target, c.source, b.spans)
 	}
-	return b.first.target.Apply(ctx, b.ops)
-}
-
-// performWithin keeps a timeout even when a transfer to a silent PE cannot be cut short.
-func (b *batch) performWithin(ctx context.Context, j *job.Job) error {
-	var outcome error
-	running, done := *b, make(chan struct{})
-	go func() {
-		outcome = running.perform(ctx, j)
-		close(done)
-	}()
-	select {
-	case <-done:
-		return outcome
-	case <-ctx.Done():
-	}
-	// After EINTR the line is sent again, so its fate must be known.
-	var giveUp <-chan time.Time
-	if ctx.Err() == context.DeadlineExceeded {
-		giveUp = time.After(500 * time.Millisecond) // longer than a cancelled call waits to learn its fate
-	}
-	select {
-	case <-done:
-		return outcome
-	case <-giveUp:
-	}
-	b.ops, b.spans = nil, nil // the line keeps them
-	if target := running.first.target; target.Segment != nil {
-		resume := target.Obstruct()
-		go func() {
-			<-done
-			resume()
-		}()
-		return job.MayHaveHappened(context.Cause(ctx))
-	}
-	return context.Cause(ctx)
+	return c.target.Apply(ctx, b.ops)
 }

@@ -3,36 +3,18 @@ package ctl
 import (
 	"context"
 	"fmt"
-	"log/slog"
-	"os"
 	"strings"
 	"testing"
 	"time"
 
-	"shmemfs/heap"
-	"shmemfs/internal/job"
-	"shmemfs/keyxchg"
+	"shmemfs/job"
+	"shmemfs/job/jobtest"
 )
 
 // alone starts a job of one PE, and returns its heap.
 func alone(t *testing.T) (*job.Job, []byte) {
-	inbox, inboxErr := heap.NewInbox(1)
-	memory, heapErr := heap.New(job.HeapName, 4096, inbox)
-	if inboxErr != nil || heapErr != nil {
-		t.Fatal(inboxErr, heapErr)
-	}
-	j, err := job.New(job.Config{
-		Terms: keyxchg.Terms{Job: fmt.Sprint("ctl", os.Getpid(), time.Now()), NPEs: 1}, Timeout: time.Second, Log: slog.New(slog.DiscardHandler),
-		Memory: job.Memory{Inbox: inbox, Heap: memory, Limit: heap.Limit{Bytes: 1 << 20}, Place: func(*heap.Segment) {}},
-	})
-	if err == nil {
-		t.Cleanup(j.Close)
-		err = j.Join(t.Context())
-	}
-	if err != nil {
-		t.Fatal(err)
-	}
-	return j, memory.Bytes()
+	pe := jobtest.Start(t, 1, 4096)[0]
+	return pe.Job, pe.Bytes
 }
 
 // FuzzLines checks that it makes no difference where writes divide the text.

@@ -12,7 +12,8 @@ import (
 	"shmemfs/config/units"
 	"shmemfs/heap"
 	"shmemfs/internal/errno"
-	"shmemfs/internal/job"
+	"shmemfs/job"
+	"shmemfs/job/rma"
 )
 
 // fields reads a line's fields in order. Its first error sticks and names the field.
@@ -109,56 +110,56 @@ func (f *fields) number(name string) int64 {
 
 func (f *fields) rowCount() int64 {
 	count := f.number("COUNT")
-	if count > job.MostRows {
-		f.fail("COUNT", errno.New(syscall.ERANGE, "%d is over the limit of %d rows in one line", count, job.MostRows))
+	if count > rma.MostRows {
+		f.fail("COUNT", errno.New(syscall.ERANGE, "%d is over the limit of %d rows in one line", count, rma.MostRows))
 	}
 	return count
 }
 
 // file reads pe/K/NAME or self/NAME; a table may also be pe/*/NAME.
-func (f *fields) file(name string, isTable bool) job.File {
+func (f *fields) file(name string, isTable bool) rma.File {
 	path := f.next(name)
 	if inside, ok := strings.CutPrefix(path, f.dir); ok && strings.HasPrefix(inside, "/") {
 		path = inside[1:]
 	}
 	path = strings.TrimPrefix(path, "./")
-	pe := f.job.PE()
+	pe := f.job.Peers.PE()
 	segmentName, ok := strings.CutPrefix(path, "self/")
 	if inPE, isPE := strings.CutPrefix(path, "pe/"); isPE {
 		var number string
 		var err error
 		number, segmentName, ok = strings.Cut(inPE, "/")
 		if isTable && number == "*" {
-			pe = job.EveryPE
+			pe = rma.EveryPE
 		} else if pe, err = strconv.Atoi(number); err != nil {
 			ok = false
 		} else {
-			f.fail(name, f.job.CheckPE(pe))
+			f.fail(name, f.job.Peers.CheckPE(pe))
 		}
 	}
 	if !ok {
 		f.invalid(name, "%q is not pe/K/NAME or self/NAME", path)
-	} else if f.collective && pe != f.job.PE() {
+	} else if f.collective && pe != f.job.Peers.PE() {
 		f.invalid(name, "a collective takes self/NAME, not %q", path)
 	}
-	segment := f.job.Lookup(segmentName)
+	segment := f.job.Catalogue.Lookup(segmentName)
 	if segment == nil {
 		f.fail(name, errno.New(syscall.ENOENT, "there is no segment %q", segmentName))
 	}
 	if f.collective {
 		f.mean("self/" + segmentName)
 	}
-	return f.job.File(pe, segment)
+	return f.job.RMA.File(pe, segment)
 }
 
 // place is a file and an offset, with the name of the offset's field.
 type place struct {
-	job.Place
+	rma.Place
 	field string
 }
 
 func (f *fields) place(file, offset string) place {
-	return place{job.Place{File: f.file(file, false), Offset: f.number(offset)}, offset}
+	return place{rma.Place{File: f.file(file, false), Offset: f.number(offset)}, offset}
 }
 
 // fits checks that count rows of size bytes, stride apart, start at p.
@@ -166,7 +167,7 @@ func (f *fields) fits(p place, count, size, stride int64) {
 	if f.err != nil {
 		return
 	}
-	if span := job.Span(count, size, stride); span < 0 {
+	if span := rma.Span(count, size, stride); span < 0 {
 		f.fail(p.field, errno.New(syscall.ERANGE, "%d rows of %d bytes, %d apart, overflow any segment", count, size, stride))
 	} else {
 		f.fail(p.field, heap.CheckRange(p.Offset, span, p.Size()))
@@ -247,7 +248,7 @@ func (f *fields) members(list string) []int {
 		if firstErr != nil || lastErr != nil || first > last {
 			f.invalid("pes", "%q is not `leaders` or a list such as 0-3,8", list)
 		}
-		f.fail("pes", f.job.CheckPE(last))
+		f.fail("pes", f.job.Peers.CheckPE(last))
 		for pe := first; f.err == nil && pe <= last; pe++ {
 			set[pe] = true
 		}

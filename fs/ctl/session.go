@@ -11,7 +11,9 @@ import (
 	"syscall"
 
 	"shmemfs/internal/errno"
-	"shmemfs/internal/job"
+	"shmemfs/internal/interrupt"
+	"shmemfs/job"
+	"shmemfs/job/rma"
 )
 
 // Limits of one descriptor.
@@ -27,7 +29,7 @@ type Session struct {
 	replies replies
 
 	mu      sync.Mutex // held while lines run
-	fence   job.Fence
+	fence   *rma.Fence
 	partial []byte // the start of a line whose end has not come
 	failed  failure
 	cutOff  bool // the last write did not succeed, so its writer did not mean the line to end there
@@ -39,33 +41,46 @@ type Session struct {
 // failure remembers the last write if it failed. Clients send a failed write again,
 // some of them unasked, and the lines of it that ran must not run twice.
 type failure struct {
-	sent []byte // up to the end of the line that failed
+	sent []byte // all of the write
 	done int    // how much of that ran
-	err  error  // set if the line itself must not run again
+	end  int    // where the line that failed ends
+	err  error  // set if that line must not run again either
+}
+
+// finalError is the failure of a line that must not be tried again unless its writer asks for that.
+type finalError struct{ error }
+
+func (e finalError) Unwrap() error { return e.error }
+
+// isFinal is true if the line may have taken effect, or if what it reports would be reported only once.
+func isFinal(err error) bool {
+	_, final := errors.AsType[finalError](err)
+	_, uncertain := errors.AsType[*rma.Uncertain](err)
+	_, lost := errors.AsType[*rma.LostPut](err)
+	return final || uncertain || lost
 }
 
 // NewSession starts a session for the mount at dir. One that cannot be read keeps no replies.
 func NewSession(j *job.Job, dir string, readable bool) *Session {
-	return &Session{job: j, dir: dir, fence: j.NewFence(), replies: replies{keep: readable}, split: make([]string, 0, 16)}
+	return &Session{job: j, dir: dir, fence: j.RMA.NewFence(), replies: replies{keep: readable}, split: make([]string, 0, 16)}
 }
 
-// Write runs the lines in data. If ctx is cancelled it returns the length of the
-// lines that have finished or, if none has, EINTR.
+// Write runs the lines in data. If a signal ends a line that has had no effect, it returns
+// the length of the lines that have finished or, if none has, EINTR.
 func (s *Session) Write(ctx context.Context, data []byte) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	start := 0
-	if previous := s.failed; previous.sent != nil {
-		if !bytes.HasPrefix(data, previous.sent) {
-			s.partial = s.partial[:0]
-		} else if start = previous.done; previous.err != nil {
-			s.replies.fail(fmt.Errorf("%w (not run again; to repeat it, write a blank line first)", previous.err))
-			return 0, previous.err
-		}
-		s.failed = failure{}
+	start, err := s.skipResent(data)
+	if err != nil {
+		return 0, err
 	}
 	done, end, err := s.run(ctx, data, start)
-	if s.cutOff = err != nil; done > 0 {
+	if abandoned := interrupt.Abandoned(ctx); abandoned != ctx && abandoned.Err() != nil && (err == nil || errno.Of(err) == syscall.EINTR) {
+		// The writer has been told that the write failed, whatever became of it.
+		err = finalError{errno.New(syscall.ECANCELED, "its writer stopped waiting, and it may have taken effect")}
+	}
+	s.cutOff = err != nil
+	if done > 0 {
 		s.partial = s.partial[:0]
 	}
 	switch {
@@ -77,13 +92,38 @@ func (s *Session) Write(ctx context.Context, data []byte) (int, error) {
 	case errno.Of(err) == syscall.EINTR:
 		return 0, err
 	}
-	s.failed = failure{sent: bytes.Clone(data[:end]), done: done}
-	_, uncertain := errors.AsType[*job.Uncertain](err)
-	if _, lost := errors.AsType[*job.LostPut](err); uncertain || lost {
+	s.failed = failure{sent: bytes.Clone(data), done: done, end: end}
+	if isFinal(err) {
 		s.failed.err = err
 	}
 	s.replies.fail(err)
 	return 0, err
+}
+
+// skipResent compares a write with the last one, if that failed, and says where to start in it.
+func (s *Session) skipResent(data []byte) (start int, _ error) {
+	previous := s.failed
+	if previous.sent == nil {
+		return 0, nil
+	}
+	s.failed = failure{}
+	// A buffered file keeps the bytes of a failed write, so its writer's blank line comes after them.
+	added, resent := bytes.CutPrefix(data, previous.sent)
+	firstAdded, _, whole := bytes.Cut(added, []byte{'\n'})
+	switch {
+	case previous.err != nil && resent && whole && len(bytes.TrimSpace(firstAdded)) == 0 && bytes.HasSuffix(previous.sent, []byte{'\n'}):
+		s.partial = s.partial[:0]
+		return len(previous.sent), nil
+	case !bytes.HasPrefix(data, previous.sent[:previous.end]):
+		s.partial = s.partial[:0]
+		return 0, nil
+	case previous.err == nil:
+		return previous.done, nil
+	}
+	s.failed = previous
+	s.failed.sent = bytes.Clone(data)
+	s.replies.fail(fmt.Errorf("not run again, and to repeat it, write a blank line first: %w", previous.err))
+	return 0, previous.err
 }
 
 // run runs the whole lines from data[done:]. It returns how far it got and, on
@@ -101,14 +141,16 @@ func (s *Session) run(ctx context.Context, data []byte, done int) (_, end int, e
 			if err := s.runBatch(ctx); err != nil {
 				return done, end, err
 			}
-			if done = end; parseErr != nil || !whole {
+			done = end
+			if parseErr != nil || !whole {
 				return done, next, parseErr
 			}
 		}
-		if end = next; isCommand {
+		end = next
+		if isCommand {
 			s.batch.add(s.fields.verb, &c)
 		}
-		if c.run != nil { // at once, since the next line may depend on it even to be read
+		if c.isAlone() { // at once, since the next line may depend on it even to be read
 			if err := s.runBatch(ctx); err != nil {
 				return done, end, err
 			}
@@ -128,7 +170,8 @@ func (s *Session) parse(line []byte, whole bool) (c command, isCommand bool, err
 		return c, false, errno.New(syscall.EINVAL, "there is a carriage return within the line: end lines with LF or CRLF")
 	}
 	s.fields = fields{job: s.job, dir: s.dir, rest: s.split}
-	if s.fields.split(string(line)); s.fields.verb == "" {
+	s.fields.split(string(line))
+	if s.fields.verb == "" {
 		return c, false, nil
 	}
 	c, err = s.fields.parse()
@@ -147,11 +190,13 @@ func (s *Session) runBatch(ctx context.Context) error {
 		return nil
 	}
 	defer b.reset()
-	err := ctx.Err()
-	if err == nil {
-		err = b.run(ctx, s.job, &s.fence)
+	isCollective := b.first.collective != nil
+	if ctx.Err() != nil && !isCollective { // a collective counts even if it is cancelled at once
+		return fmt.Errorf("%s: %w", b.verb, context.Cause(ctx))
 	}
-	if err != nil {
+	if err := b.run(ctx, s.job, s.fence); err != nil && isCollective {
+		return finalError{fmt.Errorf("%s: %w; writing it again on this descriptor needs a blank line first", b.verb, err)}
+	} else if err != nil {
 		return fmt.Errorf("%s: %w", b.verb, err)
 	}
 	for i, w := range b.words {

@@ -10,24 +10,29 @@ import (
 
 	"shmemfs/heap"
 	"shmemfs/internal/errno"
-	"shmemfs/internal/job"
+	"shmemfs/internal/interrupt"
+	"shmemfs/job/collective"
+	"shmemfs/job/rma"
 )
 
 // command is a line that has been checked. Atomics and plain copies are data, so
-// that neighbours can travel together; anything else has a run.
+// that neighbours can travel together; anything else has a run or a collective.
 type command struct {
 	timeout time.Duration
-	target  job.File // what it changes, if that is one file
+	target  rma.File // what it changes, if that is one file
 
 	op      heap.Op
 	word    word // with a width if this is an atomic
 	replies bool
 
-	source job.File // with a segment if this is a plain copy
+	source rma.File // with a segment if this is a plain copy
 	span   heap.Span
 
-	run func(context.Context) error
+	run        func(context.Context) error
+	collective runCollective // is given a call that lacks its line and its members
 }
+
+func (c *command) isAlone() bool { return c.run != nil || c.collective != nil }
 
 type verb struct {
 	usage string
@@ -53,11 +58,11 @@ var verbs = map[string]verb{
 	"copy":         {"SRC SOFF DST DOFF LEN [COUNT SSTRIDE DSTRIDE]", copyBytes},
 	"gather":       {"SRC DST DOFF ROW INDEX IOFF COUNT", gather},
 	"scatter":      {"SRC SOFF DST ROW INDEX IOFF COUNT", scatter},
-	"barrier":      {"[LABEL]", collective(barrier)},
-	"reduce":       {"OP TYPE SRC SOFF DST DOFF COUNT", collective(reduce)},
-	"broadcast":    {"ROOT FILE OFF LEN", collective(broadcast)},
-	"collect":      {"SRC SOFF DST DOFF LEN", collective(blocks(false))},
-	"alltoall":     {"SRC SOFF DST DOFF LEN", collective(blocks(true))},
+	"barrier":      {"[LABEL]", asCollective(barrier)},
+	"reduce":       {"OP TYPE SRC SOFF DST DOFF COUNT", asCollective(reduce)},
+	"broadcast":    {"ROOT FILE OFF LEN", asCollective(broadcast)},
+	"collect":      {"SRC SOFF DST DOFF LEN", asCollective(blocks(false))},
+	"alltoall":     {"SRC SOFF DST DOFF LEN", asCollective(blocks(true))},
 }
 
 // Usage lists every kind of line, in order of verb.
@@ -84,12 +89,12 @@ func (f *fields) parse() (command, error) {
 
 func alloc(f *fields) command {
 	j, name, size := f.job, f.next("NAME"), f.number("SIZE")
-	return command{run: func(ctx context.Context) error { return j.Alloc(ctx, name, size) }}
+	return command{run: func(ctx context.Context) error { return j.Catalogue.Alloc(ctx, name, size) }}
 }
 
 func free(f *fields) command {
 	j, name := f.job, f.next("NAME")
-	return command{run: func(ctx context.Context) error { return j.Free(ctx, name) }}
+	return command{run: func(ctx context.Context) error { return j.Catalogue.Free(ctx, name) }}
 }
 
 func atomic(kind heap.Kind, replies bool) func(*fields) command {
@@ -106,7 +111,7 @@ func atomic(kind heap.Kind, replies bool) func(*fields) command {
 	}
 }
 
-var comparisons = map[string]job.Condition{
+var comparisons = map[string]rma.Condition{
 	"eq": {Equal: true}, "ne": {Less: true, Greater: true},
 	"lt": {Less: true}, "le": {Less: true, Equal: true},
 	"gt": {Greater: true}, "ge": {Greater: true, Equal: true},
@@ -135,65 +140,72 @@ func copyBytes(f *fields) command {
 		return command{target: dst.File, source: src.File, span: heap.Span{Local: dst.Offset, Remote: src.Offset, Len: size}}
 	}
 	return command{target: dst.File, run: func(ctx context.Context) error {
-		return j.CopyStrided(ctx, job.Strided{Place: dst.Place, Stride: dstStride}, job.Strided{Place: src.Place, Stride: srcStride}, count, size)
+		return j.RMA.CopyStrided(ctx, rma.Strided{Place: dst.Place, Stride: dstStride}, rma.Strided{Place: src.Place, Stride: srcStride}, count, size)
 	}}
 }
 
 func gather(f *fields) command {
 	j, x := f.job, f.indexed(f.file("SRC", true), f.place("DST", "DOFF"))
-	return command{target: x.Packed.File, run: func(ctx context.Context) error { return j.Gather(ctx, x) }}
+	return command{target: x.Packed.File, run: func(ctx context.Context) error { return j.RMA.Gather(ctx, x) }}
 }
 
 func scatter(f *fields) command {
 	packed := f.place("SRC", "SOFF")
 	j, x := f.job, f.indexed(f.file("DST", true), packed)
-	return command{target: x.Table, run: func(ctx context.Context) error { return j.Scatter(ctx, x) }}
+	return command{target: x.Table, run: func(ctx context.Context) error { return j.RMA.Scatter(ctx, x) }}
 }
 
-func (f *fields) indexed(table job.File, packed place) job.Indexed {
+func (f *fields) indexed(table rma.File, packed place) rma.Indexed {
 	size, index, count := f.number("ROW"), f.place("INDEX", "IOFF"), f.rowCount()
 	if size == 0 {
 		f.invalid("ROW", "a row has at least one byte")
 	}
 	f.fits(packed, count, size, size)
 	f.fits(index, count, 8, 8)
-	return job.Indexed{Table: table, Packed: packed.Place, Index: index.Place, Count: count, Size: size}
+	return rma.Indexed{Table: table, Packed: packed.Place, Index: index.Place, Count: count, Size: size}
 }
 
-// A together runs a collective, once its members are known.
-type together func(context.Context, job.Collective) error
+// runCollective takes part in a collective.
+type runCollective func(context.Context, collective.Call) error
 
-func collective(parse func(*fields) together) func(*fields) command {
+// asCollective adds what all collective lines share: their members, and one spelling of the line.
+func asCollective(parse func(*fields) runCollective) func(*fields) command {
 	return func(f *fields) command {
 		f.collective, f.meaning = true, []string{f.verb}
 		j, run := f.job, parse(f)
-		c, leaders := job.Collective{Line: strings.Join(f.meaning, " ")}, f.options.pes == "leaders"
+		line, leaders := strings.Join(f.meaning, " "), f.options.pes == "leaders"
+		var members []int
 		if !leaders {
-			c.Members = f.members(f.options.pes)
+			members = f.members(f.options.pes)
 		}
 		f.options.pes = ""
-		return command{run: func(ctx context.Context) (err error) {
+		return command{collective: func(ctx context.Context, c collective.Call) (err error) {
+			c.Line, c.Members = line, members
 			if leaders {
-				if c.Members, err = j.Leaders(ctx); err != nil {
-					return err
-				}
+				c.Members, err = j.Peers.Leaders(interrupt.Terminated(ctx))
+			}
+			if code := errno.Of(err); code == syscall.EINTR || code == syscall.ETIMEDOUT { // with no members, it cannot count as cancelled
+				return errno.New(syscall.EHOSTDOWN, "pes: the leaders are not known, since a PE has not joined")
+			} else if err != nil {
+				return err
 			}
 			return run(ctx, c)
 		}}
 	}
 }
 
-func barrier(f *fields) together {
+func barrier(f *fields) runCollective {
 	if len(f.rest) > 0 {
 		label := f.next("LABEL")
-		if f.mean(label); strings.Contains(label, "=") {
+		f.mean(label)
+		if strings.Contains(label, "=") {
 			f.invalid("LABEL", "%q looks like an option, and those are pes= and timeout=", label)
 		}
 	}
-	return f.job.Barrier
+	return f.job.Teams.Barrier
 }
 
-func reduce(f *fields) together {
+func reduce(f *fields) runCollective {
 	r, err := heap.NewReduction(f.keyword("OP"), f.keyword("TYPE"))
 	if f.err == nil {
 		f.err = err
@@ -205,39 +217,37 @@ func reduce(f *fields) together {
 		}
 		f.fits(p, count, r.Width, r.Width)
 	}
-	return func(ctx context.Context, c job.Collective) error {
-		return j.Reduce(ctx, c, r, dst.Place, src.Place, count)
+	return func(ctx context.Context, c collective.Call) error {
+		return j.Teams.Reduce(ctx, c, r, dst.Place, src.Place, count)
 	}
 }
 
-func broadcast(f *fields) together {
+func broadcast(f *fields) runCollective {
 	j, root, at, size := f.job, int(f.number("ROOT")), f.place("FILE", "OFF"), f.number("LEN")
-	f.fail("ROOT", j.CheckPE(root))
+	f.fail("ROOT", j.Peers.CheckPE(root))
 	f.fits(at, 1, size, size)
-	return func(ctx context.Context, c job.Collective) error {
+	return func(ctx context.Context, c collective.Call) error {
 		if c.Members != nil && !slices.Contains(c.Members, root) {
 			return errno.New(syscall.EINVAL, "ROOT: PE %d is not a member", root)
 		}
-		return j.Broadcast(ctx, c, root, at.Place, size)
+		return j.Teams.Broadcast(ctx, c, root, at.Place, size)
 	}
 }
 
 // blocks parses collect, whose source is one block, or alltoall, whose source has one for each member.
-func blocks(eachItsOwn bool) func(*fields) together {
-	return func(f *fields) together {
+func blocks(eachItsOwn bool) func(*fields) runCollective {
+	return func(f *fields) runCollective {
 		j, src, dst, size := f.job, f.place("SRC", "SOFF"), f.place("DST", "DOFF"), f.number("LEN")
-		return func(ctx context.Context, c job.Collective) error {
-			members := int64(len(c.Members))
-			if c.Members == nil {
-				members = int64(j.NPEs())
-			}
-			exchange, sent := j.Collect, int64(1)
+		return func(ctx context.Context, c collective.Call) error {
+			members := int64(j.Teams.Size(c))
+			exchange, sent := j.Teams.Collect, int64(1)
 			if eachItsOwn {
-				exchange, sent = j.AllToAll, members
+				exchange, sent = j.Teams.AllToAll, members
 			}
 			var ranges fields
 			ranges.fits(src, sent, size, size)
-			if ranges.fits(dst, members, size, size); ranges.err != nil {
+			ranges.fits(dst, members, size, size)
+			if ranges.err != nil {
 				return ranges.err
 			}
 			return exchange(ctx, c, dst.Place, src.Place, size)

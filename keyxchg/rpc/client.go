@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -87,8 +88,17 @@ func (c *Client) deliver() error {
 // cancelGrace is how long a cancelled call waits to learn whether it took effect.
 const cancelGrace = 400 * time.Millisecond
 
-// Call runs the method on c's server. If ctx ends, so does the handler's context,
-// and the call still gives the handler's result if that comes promptly.
+// Unanswered is the error of a cancelled call whose server has not said whether it took effect.
+type Unanswered struct {
+	error
+	// Await blocks until the server answers or the connection ends, and gives the call's real error.
+	Await func() error
+}
+
+func (u *Unanswered) Unwrap() error { return u.error }
+
+// Call runs the method on c's server. If ctx ends, so does the handler's context. The call
+// still gives the handler's result if that comes promptly, and otherwise fails as Unanswered.
 func (m Method[In, Out]) Call(ctx context.Context, c *Client, in In) (out Out, err error) {
 	body, err := json.Marshal(in)
 	if err != nil {
@@ -101,7 +111,7 @@ func (m Method[In, Out]) Call(ctx context.Context, c *Client, in In) (out Out, e
 	case reply.Errno == syscall.EINTR && ctx.Err() != nil:
 		return out, context.Cause(ctx)
 	case reply.Errno != 0:
-		return out, &errno.Error{Code: reply.Errno, Message: reply.Message}
+		return out, reply.failure()
 	}
 	return out, json.Unmarshal(reply.Body, &out)
 }
@@ -115,22 +125,40 @@ func (c *Client) exchange(ctx context.Context, call frame) (frame, error) {
 	c.mu.Unlock()
 	c.send(call)
 
-	cancelled := ctx.Done()
-	var giveUp <-chan time.Time
-	for {
-		select {
-		case f := <-reply:
-			return f, nil
-		case <-cancelled:
-			cancelled, giveUp = nil, time.After(cancelGrace)
-			go c.send(frame{ID: call.ID, Cancel: true})
-		case <-giveUp:
-			return frame{}, context.Cause(ctx)
-		case <-c.life.Done():
-			if len(reply) > 0 {
-				return <-reply, nil
-			}
-			return frame{}, context.Cause(c.life)
-		}
+	if f, answered, err := c.awaitReply(reply, ctx.Done()); answered {
+		return f, err
 	}
+	go c.send(frame{ID: call.ID, Cancel: true})
+	grace, cancel := context.WithTimeout(context.Background(), cancelGrace)
+	defer cancel()
+	if f, answered, err := c.awaitReply(reply, grace.Done()); answered {
+		return f, err
+	}
+	return frame{}, &Unanswered{context.Cause(ctx), func() error {
+		f, _, err := c.awaitReply(reply, nil)
+		return cmp.Or(err, f.failure())
+	}}
+}
+
+// awaitReply counts the end of the connection as an answer.
+func (c *Client) awaitReply(reply <-chan frame, giveUp <-chan struct{}) (_ frame, answered bool, _ error) {
+	select {
+	case f := <-reply:
+		return f, true, nil
+	case <-giveUp:
+		return frame{}, false, nil
+	case <-c.life.Done():
+		if len(reply) > 0 {
+			return <-reply, true, nil
+		}
+		return frame{}, true, context.Cause(c.life)
+	}
+}
+
+// failure is the error that a reply carries, or nil.
+func (f frame) failure() error {
+	if f.Errno == 0 {
+		return nil
+	}
+	return &errno.Error{Code: f.Errno, Message: f.Message}
 }

@@ -4,8 +4,10 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"maps"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -18,6 +20,9 @@ const mostCalls = 16384
 
 // Handlers are the methods that a server offers.
 type Handlers map[string]func(context.Context, json.RawMessage) (json.RawMessage, error)
+
+// Names lists the methods, in order.
+func (h Handlers) Names() []string { return slices.Sorted(maps.Keys(h)) }
 
 // Handle adds the method to h.
 func (m Method[In, Out]) Handle(h Handlers, handle func(context.Context, In) (Out, error)) {

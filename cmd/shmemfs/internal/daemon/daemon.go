@@ -17,7 +17,8 @@ import (
 
 	"shmemfs/config"
 	"shmemfs/fs"
-	"shmemfs/internal/job"
+	"shmemfs/job"
+	"shmemfs/job/peer"
 	"shmemfs/keyxchg"
 )
 
@@ -120,11 +121,11 @@ func (p *PE) startJob() error {
 	if err != nil {
 		return err
 	}
-	p.Job, err = job.New(job.Config{
+	p.Job, err = job.New(peer.Config{
 		Terms: keyxchg.Terms{Job: spec.Job, NPEs: spec.NPEs, Size: memory.Heap.Size()},
 		PE:    spec.PE, Key: key, Rendezvous: spec.Rendezvous, Listen: spec.Listen, Timeout: spec.Timeout, Spin: spec.Spin,
-		Log: p.Log, Memory: memory, Transports: transports, Unavailable: unavailable,
-	})
+		Log: p.Log, Transports: transports, Unavailable: unavailable,
+	}, memory)
 	if err == nil {
 		p.undo = append(p.undo, func() {
 			if err := memory.Heap.Sync(); err != nil {
@@ -156,7 +157,7 @@ func (p *PE) mount() (err error) {
 	}
 	p.undo = append(p.undo, func() {
 		// Leaving comes first because it closes connections. At the descriptor limit, fusermount could not start otherwise.
-		p.Job.Leave()
+		p.Job.Peers.Leave()
 		if err := p.Mount.Detach(); err != nil {
 			p.Log.Error("cannot unmount", "dir", spec.Dir, "error", err)
 		}
@@ -191,7 +192,7 @@ func (p *PE) Join(ctx context.Context) error {
 		ctx, cancel = context.WithTimeout(ctx, p.spec.Timeout)
 		defer cancel()
 	}
-	err := p.Job.Join(ctx)
+	err := p.Job.Peers.Join(ctx)
 	if errors.Is(err, keyxchg.ErrWrongKey) {
 		return fmt.Errorf("%w: copy the key file from PE 0's host to %s", err, cmp.Or(p.keyFile, "this one"))
 	} else if err == nil {

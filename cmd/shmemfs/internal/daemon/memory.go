@@ -9,14 +9,14 @@ import (
 	"shmemfs/config"
 	"shmemfs/config/units"
 	"shmemfs/heap"
-	"shmemfs/internal/job"
 	"shmemfs/internal/locality"
+	"shmemfs/job/state"
 	"shmemfs/rdma"
 )
 
 const nodesDir = "/sys/devices/system/node"
 
-func (p *PE) makeMemory(rails []rdma.Choice) (m job.Memory, err error) {
+func (p *PE) makeMemory(rails []rdma.Choice) (m state.Memory, err error) {
 	m.Place, err = p.chooseNUMANode(rails)
 	if err != nil {
 		return m, err
@@ -59,7 +59,7 @@ func (p *PE) openBacking(inbox *heap.Inbox) (memory *heap.Segment, err error) {
 	return memory, nil
 }
 
-func (p *PE) newHeap(m job.Memory) (*heap.Segment, error) {
+func (p *PE) newHeap(m state.Memory) (*heap.Segment, error) {
 	size, create := p.spec.Size, heap.New
 	if size > m.Limit.Bytes {
 		return nil, fmt.Errorf("size=%d (%s) is more than the %d bytes (%s) that %s can hold: lower size=",
@@ -68,7 +68,7 @@ func (p *PE) newHeap(m job.Memory) (*heap.Segment, error) {
 	if p.spec.HugePages == "reserved" {
 		create = heap.NewReserved
 	}
-	memory, err := create(job.HeapName, size, m.Inbox)
+	memory, err := create(state.HeapName, size, m.Inbox)
 	if err == nil {
 		m.Place(memory)
 		err = memory.Seal()

@@ -11,7 +11,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"shmemfs/internal/job"
+	"shmemfs/job/rma"
 	"shmemfs/keyxchg"
 )
 
@@ -52,7 +52,7 @@ func (p *PE) collect(metrics chan<- prometheus.Metric) {
 	status, states := p.Job.Status(), map[keyxchg.State]int{keyxchg.Up: 0, keyxchg.Absent: 0, keyxchg.Down: 0}
 	for _, pe := range status.PEs {
 		states[pe.State]++
-		for op, tally := range map[string]job.Tally{"get": pe.Gets, "put": pe.Puts, "atomic": pe.Atomics} {
+		for op, tally := range map[string]rma.Tally{"get": pe.Gets, "put": pe.Puts, "atomic": pe.Atomics} {
 			if number := strconv.Itoa(pe.PE); tally.Count > 0 || pe.PE == status.MyPE { // no series for untouched peers
 				operations(float64(tally.Count), number, op)
 				bytes(float64(tally.Bytes), number, op)

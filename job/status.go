@@ -1,0 +1,47 @@
+package job
+
+import (
+	"shmemfs/job/rma"
+	"shmemfs/keyxchg"
+)
+
+// Status is the job as this PE sees it. Making one needs no network.
+type Status struct {
+	Job      string          `json:"job"`
+	MyPE     int             `json:"my_pe"`
+	NPEs     int             `json:"n_pes"`
+	PEs      []PEStatus      `json:"pes"`
+	Segments []SegmentStatus `json:"segments"`
+	Contention
+}
+
+// PEStatus is one PE, and what this PE has done to its memory.
+type PEStatus struct {
+	PE          int           `json:"pe"`
+	Host        string        `json:"host"`
+	State       keyxchg.State `json:"state"`
+	Incarnation int64         `json:"incarnation"`
+	Transport   string        `json:"transport"`
+	Reason      string        `json:"reason"`
+	rma.Traffic
+}
+
+// SegmentStatus is one segment.
+type SegmentStatus struct {
+	Name string `json:"name"`
+	Size int64  `json:"size"`
+}
+
+// Status describes the job now.
+func (j *Job) Status() Status {
+	status := Status{Job: j.Peers.Job(), MyPE: j.Peers.PE(), NPEs: j.Peers.NPEs(), Contention: j.contention()}
+	for pe := range status.NPEs {
+		m := j.Peers.Member(pe)
+		reach := j.Peers.Describe(m)
+		status.PEs = append(status.PEs, PEStatus{pe, m.Host, reach.State, m.Incarnation, reach.Transport, reach.Reason, j.RMA.Traffic(pe)})
+	}
+	for _, s := range j.Catalogue.Segments() {
+		status.Segments = append(status.Segments, SegmentStatus{j.Catalogue.Name(s), s.Size()})
+	}
+	return status
+}
