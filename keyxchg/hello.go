@@ -2,12 +2,14 @@ package keyxchg
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"net"
 	"syscall"
 	"time"
 
+	"shmemfs/internal/accept"
 	"shmemfs/internal/errno"
 	"shmemfs/keyxchg/rpc"
 )
@@ -69,11 +71,14 @@ type Refusal struct {
 
 func (r *Refusal) Unwrap() error { return r.error }
 
-// Dial opens a stream to m's Config.Serve. It fails with EHOSTDOWN.
+// Dial opens a stream to m's Config.Serve. It fails with EHOSTDOWN, or with EMFILE if
+// either PE is out of descriptors.
 func (n *Node) Dial(ctx context.Context, m Member, topic Topic) (*Stream, error) {
 	stream, err := n.dial(ctx, m, toServe, topic, n.config.Timeout)
 	if err != nil && ctx.Err() != nil {
 		return nil, context.Cause(ctx)
+	} else if errno.IsOutOfDescriptors(err) {
+		return nil, fmt.Errorf("cannot connect to PE %d on %s: %w", m.PE, m.Host, err)
 	} else if err != nil {
 		return nil, errno.New(syscall.EHOSTDOWN, "PE %d on %s cannot be reached: %v", m.PE, m.Host, err)
 	}
@@ -98,13 +103,16 @@ func (n *Node) open(ctx context.Context, network, address string, h hello, patie
 	defer cancel()
 	socket, err := new(net.Dialer).DialContext(ctx, network, address)
 	if err != nil {
-		return nil, err
+		return nil, errno.ExplainDescriptors(err)
 	}
 	h.Protocol, h.Terms = Protocol, n.config.Terms
 	h.From.PE, h.From.Incarnation, h.From.Timeout = n.config.PE, n.Self().Incarnation, n.config.Timeout
 	stream := n.identity.Client(socket)
 	reply, err := exchange[hello, welcome](ctx, stream, h)
+	notTLS, _ := errors.AsType[tls.RecordHeaderError](err)
 	switch {
+	case string(notTLS.RecordHeader[:]) == accept.NoDescriptor:
+		err = errno.OutOfDescriptors("that PE")
 	case errors.Is(err, ErrWrongKey):
 		err = &Refusal{err, true}
 	case err == nil && reply.Refusal != "":

@@ -245,6 +245,9 @@ func (n *Node) probe(m Member, patience time.Duration) error {
 	if err == nil {
 		_ = stream.Close()
 	}
+	if errno.IsOutOfDescriptors(err) { // which is no sign that the PE is down
+		return nil
+	}
 	return err
 }
 

@@ -127,7 +127,8 @@ func configure(port Port, w Wishes) (c Choice, err error) {
 	case port.LinkLayer == InfiniBand && port.LID == 0:
 		return c, errors.New("has no LID: start a subnet manager such as opensm")
 	case port.LinkLayer != IWARP:
-		if c.GID, err = chooseGID(port.GIDs, w.GIDIndex); err == nil {
+		c.GID, err = chooseGID(port.GIDs, w.GIDIndex)
+		if err == nil {
 			c.PKeyIndex, err = choosePKey(port.PKeys, w.PKey)
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	mathrand "math/rand/v2"
 	"net/netip"
 
+	"shmemfs/internal/errno"
 	"shmemfs/keyxchg/rpc"
 	"shmemfs/rdma/internal/ibv"
 	"shmemfs/transport"
@@ -18,8 +19,9 @@ import (
 // The initiator and then the target send a greeting, with an offer for each rail.
 // Each connects its queue pairs, and the target sends an empty greeting when its are ready.
 type greeting struct {
-	Problem string
-	Offers  []offer
+	Problem          string
+	OutOfDescriptors bool // is the problem, and so may pass
+	Offers           []offer
 }
 
 // offer is one end of one rail.
@@ -123,7 +125,11 @@ func (s *side) connectByCM(ctx context.Context, theirs offer, reads int) (err er
 	id, token := s.listener, (*ibv.Token)(nil)
 	if s.target {
 		err = id.Await(ctx, s.offer.Token)
-	} else if id, err = ibv.Resolve(ctx, s.choice.Address, theirs.Listener); err == nil {
+	} else {
+		id, err = ibv.Resolve(ctx, s.choice.Address, theirs.Listener)
+		if err != nil {
+			return err
+		}
 		defer id.Close()
 		token = &theirs.Token
 	}
@@ -157,7 +163,9 @@ func (h *handshake) prepare(rails []*rail, target bool) (mine greeting, _ error)
 
 func (h *handshake) hear() (greeting, error) {
 	theirs, err := rpc.Receive[greeting](h.stream)
-	if err == nil && theirs.Problem != "" {
+	if err == nil && theirs.OutOfDescriptors {
+		err = errno.OutOfDescriptors("that PE")
+	} else if err == nil && theirs.Problem != "" {
 		err = errors.New("on the PE, " + theirs.Problem)
 	}
 	return theirs, err
@@ -227,7 +235,7 @@ func (h *handshake) accept(ctx context.Context, rails []*rail) error {
 		err = h.connect(ctx, theirs)
 	}
 	if err != nil {
-		return errors.Join(err, rpc.Send(h.stream, greeting{Problem: err.Error()}))
+		return errors.Join(err, rpc.Send(h.stream, greeting{Problem: err.Error(), OutOfDescriptors: errno.IsOutOfDescriptors(err)}))
 	}
 	return rpc.Send(h.stream, greeting{})
 }

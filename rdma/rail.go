@@ -114,22 +114,26 @@ func openRail(owner *verbs, choice Choice) (_ *rail, err error) {
 	if choice.CM {
 		open = ibv.OpenForCM
 	}
-	if r.device, err = open(choice.Device); err != nil {
+	r.device, err = open(choice.Device)
+	if err != nil {
 		return nil, err
 	}
 	r.undo = append(r.undo, r.device.Close)
 	// Shared, so that a fork never copies it away from under the device.
-	if r.memory, err = unix.Mmap(-1, 0, BufferBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_ANON); err != nil {
+	r.memory, err = unix.Mmap(-1, 0, BufferBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_ANON)
+	if err != nil {
 		return nil, err
 	}
 	r.undo = append(r.undo, func() { _ = unix.Munmap(r.memory) })
 	// When a queue pair fails, even its unsignalled work completes.
-	if r.domain, err = r.device.NewDomain(2*(flightCount*ibv.MostWork+3*messageCount), messageCount); err != nil {
+	r.domain, err = r.device.NewDomain(2*(flightCount*ibv.MostWork+3*messageCount), messageCount)
+	if err != nil {
 		return nil, err
 	}
 	r.undo = append(r.undo, r.domain.Close)
 	// On iWARP, the answer to a READ arrives as a write.
-	if r.region, err = r.domain.Register(r.memory, choice.LinkLayer == IWARP); err != nil {
+	r.region, err = r.domain.Register(r.memory, choice.LinkLayer == IWARP)
+	if err != nil {
 		return nil, err
 	}
 	r.undo = append(r.undo, r.region.Close)

@@ -176,7 +176,8 @@ func (v *verbs) Connect(ctx context.Context, peer transport.Peer) (transport.Con
 	}
 	c := &conn{v, handshake{stream: stream}}
 	stop := context.AfterFunc(ctx, func() { _ = stream.Close() })
-	if err = c.initiate(ctx, v.rails); err == nil {
+	err = c.initiate(ctx, v.rails)
+	if err == nil {
 		err = c.probe(peer.Inbox)
 	}
 	if !stop() && err == nil {
@@ -184,7 +185,7 @@ func (v *verbs) Connect(ctx context.Context, peer transport.Peer) (transport.Con
 	}
 	if err != nil {
 		c.close()
-		return nil, err
+		return nil, errno.ExplainDescriptors(err)
 	}
 	return c, nil
 }

@@ -133,7 +133,8 @@ func sameUser(socket *net.UnixConn) error {
 	var peer *unix.Ucred
 	var credErr error
 	err = raw.Control(func(fd uintptr) { peer, credErr = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
-	if err = errors.Join(err, credErr); err == nil && int(peer.Uid) != os.Geteuid() {
+	err = errors.Join(err, credErr)
+	if err == nil && int(peer.Uid) != os.Geteuid() {
 		err = fmt.Errorf("the PE runs as user %d, and this one as user %d", peer.Uid, os.Geteuid())
 	}
 	return err
@@ -207,7 +208,9 @@ func (c *conn) fetch(ctx context.Context, k key) (*os.File, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.timeout)
 	defer cancel()
 	socket, err := new(net.Dialer).DialContext(ctx, "unix", k.Socket)
-	if err != nil {
+	if errno.IsOutOfDescriptors(err) {
+		return nil, errno.ExplainDescriptors(err)
+	} else if err != nil {
 		return nil, transport.Lost(err)
 	}
 	defer func() { _ = socket.Close() }()
@@ -219,16 +222,17 @@ func request(socket *net.UnixConn, secret token) (*os.File, error) {
 	if err := sameUser(socket); err != nil {
 		return nil, err
 	}
-	if _, err := socket.Write(secret[:]); err != nil {
-		return nil, transport.Lost(err)
-	}
-	control := make([]byte, unix.CmsgSpace(4))
-	_, n, flags, _, err := socket.ReadMsgUnix(make([]byte, 1), control)
+	// If this fails, the peer has hung up. The read then finds out why.
+	_, _ = socket.Write(secret[:])
+	answer, control := make([]byte, len(accept.NoDescriptor)), make([]byte, unix.CmsgSpace(4))
+	_, n, flags, _, err := socket.ReadMsgUnix(answer, control)
 	switch {
 	case err != nil:
 		return nil, transport.Lost(err)
+	case string(answer) == accept.NoDescriptor:
+		return nil, errno.OutOfDescriptors("that PE")
 	case flags&unix.MSG_CTRUNC != 0:
-		return nil, errno.New(unix.EMFILE, "out of file descriptors: raise `ulimit -n`")
+		return nil, errno.OutOfDescriptors("this PE")
 	case n == 0:
 		return nil, heap.ErrStale
 	}

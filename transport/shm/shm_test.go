@@ -16,7 +16,8 @@ func TestConformance(t *testing.T) {
 		var ends [2]*Transport
 		for i := range ends {
 			var err error
-			if ends[i], err = New(10 * time.Second); err != nil {
+			ends[i], err = New(10 * time.Second)
+			if err != nil {
 				t.Fatal(err)
 			}
 		}

@@ -116,7 +116,7 @@ func greetUntil(ctx context.Context, stream transport.Stream, greet greeting, mi
 	case !stop():
 		return 0, context.Cause(ctx)
 	case err == nil && theirs == hasNoDescriptor:
-		return 0, errno.OutOfDescriptors("the other PE")
+		return 0, errno.OutOfDescriptors("that PE")
 	}
 	return theirs, err
 }
@@ -147,7 +147,10 @@ func (l *lane) emit(body []byte) {
 	}
 	if l.tls == nil {
 		l.err = l.socket.send(head, body)
-	} else if _, l.err = l.tls.Write(head); l.err == nil && len(body) > 0 {
+		return
+	}
+	_, l.err = l.tls.Write(head)
+	if l.err == nil && len(body) > 0 {
 		_, l.err = l.tls.Write(body)
 	}
 }

@@ -1,9 +1,13 @@
 package tcp
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"io"
 	"runtime"
+	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -11,6 +15,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shmemfs/heap"
+	"shmemfs/internal/errno"
+	"shmemfs/transport"
 	"shmemfs/transport/transporttest"
 )
 
@@ -39,6 +45,62 @@ func TestEitherEndCanInsistOnEncryption(t *testing.T) {
 		if got, want := l.tls != nil, ends[0] || ends[1]; got != want {
 			t.Errorf("ends %v: encrypted is %v, want %v", ends, got, want)
 		}
+	}
+}
+
+// One copy of a flag and its data keeps their order on most CPUs, so a watcher would seldom notice it.
+func TestAFlagIsNeverCopiedTogetherWithItsNeighbours(t *testing.T) {
+	var spans []heap.Span
+	for _, n := range []int64{100, 20, 8, 1, 4, 50, 9} {
+		spans = append(spans, heap.Span{Local: heap.Length(spans), Len: n})
+	}
+	local := make([]byte, heap.Length(spans))
+	var lengths []int
+	for len(spans) > 0 {
+		run, count := nextRun(local, spans)
+		lengths, spans = append(lengths, len(run)), spans[count:]
+	}
+	if want := []int{120, 8, 1, 4, 59}; !slices.Equal(lengths, want) {
+		t.Errorf("the copies have lengths %v, want %v", lengths, want)
+	}
+}
+
+func TestRequestsShareALaneWhenNoOtherCanBeOpened(t *testing.T) {
+	pair := connect(t, true, true)
+	_, region := pair.Segment(t, 8)
+	c := pair.Conn.(*conn)
+	dialled := make(chan struct{}, 2)
+	dial := c.peer.Dial
+	c.peer.Dial = func(context.Context) (transport.Stream, error) {
+		dialled <- struct{}{}
+		return nil, unix.EMFILE
+	}
+	get := func() error { return region.Get(make([]byte, 8), []heap.Span{{Len: 8}}) }
+	borrow := func() *lane {
+		l, err := c.borrow(t.Context())
+		if err != nil {
+			t.Fatal(err)
+		}
+		return l
+	}
+
+	only := borrow()
+	result := make(chan error)
+	go func() { result <- get() }()
+	<-dialled
+	if err := errors.Join(c.giveBack(only, verbGet), <-result); err != nil {
+		t.Errorf("waiting for the only lane gave %v", err)
+	}
+
+	only = borrow()
+	only.err = heap.ErrCut // which loses this lane alone
+	_ = c.giveBack(only, verbGet)
+	if err := get(); errno.Of(err) != unix.EMFILE || !strings.Contains(err.Error(), "ulimit -n") {
+		t.Errorf("with no lane, a get gave %v", err)
+	}
+	c.peer.Dial = dial
+	if err := get(); err != nil {
+		t.Errorf("with descriptors again, a get gave %v", err)
 	}
 }
 
@@ -101,7 +163,8 @@ func FuzzServe(f *testing.F) {
 		l.flush()
 		_ = unix.Shutdown(l.socket.fd, unix.SHUT_WR)
 		_, _ = io.Copy(io.Discard, l.in)
-		if runtime.ReadMemStats(&after); after.TotalAlloc-before.TotalAlloc > 4<<20 {
+		runtime.ReadMemStats(&after)
+		if after.TotalAlloc-before.TotalAlloc > 4<<20 {
 			t.Errorf("%d bytes were allocated", after.TotalAlloc-before.TotalAlloc)
 		}
 		if err := region.Get(make([]byte, 8), []heap.Span{{Len: 8}}); err != nil {

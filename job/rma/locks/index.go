@@ -146,6 +146,10 @@ func (s *lockSet) of(l Lock, mode Mode) *index {
 	return &kind.shared
 }
 
+func (s *lockSet) indexes() []*index {
+	return []*index{&s.flock.shared, &s.flock.exclusive, &s.fcntl.shared, &s.fcntl.exclusive}
+}
+
 func (s *lockSet) add(e *entry) {
 	s.of(e.Lock, e.Mode).add(e)
 	s.size++

@@ -285,18 +285,23 @@ func (t *Table) Blockers(l Lock) (pes []int) {
 }
 
 // Held lists the locks that are held, oldest first.
-func (t *Table) Held() (held []Lock) {
+func (t *Table) Held() []Lock { return t.list(&t.held) }
+
+// Waiting lists the locks that are waited for, oldest first.
+func (t *Table) Waiting() []Lock { return t.list(&t.waiting) }
+
+func (t *Table) list(s *lockSet) (list []Lock) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	var entries []*entry
-	for _, h := range t.owners {
-		entries = append(entries, h.held.overlapping(0, math.MaxUint64)...)
+	for _, x := range s.indexes() {
+		entries = append(entries, x.overlapping(0, math.MaxUint64)...)
 	}
 	slices.SortFunc(entries, func(a, b *entry) int { return cmp.Compare(a.arrival, b.arrival) })
 	for _, e := range entries {
-		held = append(held, e.Lock)
+		list = append(list, e.Lock)
 	}
-	return held
+	return list
 }
 
 // Forget removes every lock that a PE holds.

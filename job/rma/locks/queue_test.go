@@ -118,7 +118,7 @@ func TestQueuesAgreeWithAModel(t *testing.T) {
 				held[h.ID][at] += h.Mode
 			}
 		}
-		if held != m.held || table.waiting.size != len(m.queue) {
+		if held != m.held || !slices.EqualFunc(table.Waiting(), m.queue, func(l Lock, w *entry) bool { return l == w.Lock }) {
 			t.Fatalf("step %d: holds %v with %d waiting, want %v with %d", step, held, table.waiting.size, m.held, len(m.queue))
 		}
 	}
@@ -128,8 +128,8 @@ func TestQueuesAgreeWithAModel(t *testing.T) {
 }
 
 func (t *Table) steps() (n int) {
-	for _, s := range []*lockSet{&t.held, &t.waiting} {
-		n += s.flock.shared.steps + s.flock.exclusive.steps + s.fcntl.shared.steps + s.fcntl.exclusive.steps
+	for _, x := range append(t.held.indexes(), t.waiting.indexes()...) {
+		n += x.steps
 	}
 	return n
 }

@@ -65,7 +65,8 @@ func newID() (*ID, error) {
 	}
 	i := &ID{channel: channel}
 	result, err := C.dl_rdma_create_id(channel, &i.id, nil, C.RDMA_PS_TCP)
-	if err = succeeded("rdma_create_id", result, err); err != nil {
+	err = succeeded("rdma_create_id", result, err)
+	if err != nil {
 		i.Close()
 		return nil, err
 	}
@@ -128,7 +129,8 @@ func Listen(address netip.Addr) (*ID, netip.AddrPort, error) {
 	if result == 0 {
 		result, err = C.dl_rdma_listen(i.id, 8)
 	}
-	if err = succeeded("listen at "+address.String(), result, err); err != nil {
+	err = succeeded("listen at "+address.String(), result, err)
+	if err != nil {
 		i.Close()
 		return nil, netip.AddrPort{}, err
 	}
@@ -159,7 +161,8 @@ func Resolve(ctx context.Context, from netip.Addr, to netip.AddrPort) (*ID, erro
 		return nil, err
 	}
 	result, err := C.dl_rdma_resolve_addr(i.id, socketAddress(netip.AddrPortFrom(from, 0)), socketAddress(to), milliseconds)
-	if err = succeeded("rdma_resolve_addr", result, err); err == nil {
+	err = succeeded("rdma_resolve_addr", result, err)
+	if err == nil {
 		_, _, err = i.expect(ctx, C.RDMA_CM_EVENT_ADDR_RESOLVED)
 	}
 	if err == nil {
@@ -207,7 +210,8 @@ func (q *QueuePair) Establish(ctx context.Context, reads int, token *Token) erro
 		defer C.free(parameters.private_data)
 		result, err = C.dl_rdma_connect(q.id.id, &parameters)
 	}
-	if err = succeeded("connect", result, err); err == nil {
+	err = succeeded("connect", result, err)
+	if err == nil {
 		_, _, err = q.id.expect(ctx, C.RDMA_CM_EVENT_ESTABLISHED)
 	}
 	if err == nil { // the manager sets 655 ms; iWARP has no such timer, and refuses

@@ -35,13 +35,16 @@ func (d *Device) NewDomain(completions, receives int) (*Domain, error) {
 
 func (d *Domain) create(completions, receives int) (err error) {
 	context := d.device.context
-	if d.pd, err = C.dl_ibv_alloc_pd(context); d.pd == nil {
+	d.pd, err = C.dl_ibv_alloc_pd(context)
+	if d.pd == nil {
 		return made("ibv_alloc_pd", d.pd, err)
 	}
-	if d.channel, err = C.dl_ibv_create_comp_channel(context); d.channel == nil {
+	d.channel, err = C.dl_ibv_create_comp_channel(context)
+	if d.channel == nil {
 		return made("ibv_create_comp_channel", d.channel, err)
 	}
-	if d.cq, err = C.dl_ibv_create_cq(context, C.int(completions), nil, d.channel, 0); d.cq == nil {
+	d.cq, err = C.dl_ibv_create_cq(context, C.int(completions), nil, d.channel, 0)
+	if d.cq == nil {
 		return made("ibv_create_cq", d.cq, err)
 	}
 	d.srq, err = C.dl_ibv_create_srq(d.pd, &C.struct_ibv_srq_init_attr{attr: C.struct_ibv_srq_attr{max_wr: C.uint32_t(receives), max_sge: 1}})
@@ -180,7 +183,8 @@ func (d *Domain) makeQueuePair(shape Shape, create func(*C.struct_ibv_qp_init_at
 			attributes.cap.max_recv_wr, attributes.cap.max_recv_sge = 1, 1
 		}
 		var qp *C.struct_ibv_qp
-		if qp, err = create(&attributes); qp != nil {
+		qp, err = create(&attributes)
+		if qp != nil {
 			return &QueuePair{qp: qp, Number: uint32(qp.qp_num), Inline: int(attributes.cap.max_inline_data)}, nil
 		}
 	}
