@@ -81,7 +81,7 @@ func (s *Segment) storeLong(source *Segment, span Span) error {
 				return err
 			}
 		}
-		span = span.after(n)
+		span = Span{Local: span.Local + n, Remote: span.Remote + n, Len: span.Len - n}
 	}
 	return nil
 }
@@ -106,13 +106,9 @@ func (s *Segment) shift(span Span) error {
 	}
 	buffer := buffers.Get().(*[ViewBytes]byte)
 	defer buffers.Put(buffer)
-	for done := int64(0); done < span.Len; done += ViewBytes {
-		skip, n := done, min(ViewBytes, span.Len-done)
-		if span.Local > span.Remote { // from the end, so that no piece overwrites a later one's source
-			skip = span.Len - done - n
-		}
-		s.getSpans(buffer[:n], []Span{{Remote: span.Remote + skip, Len: n}})
-		if err := s.write(buffer[:n], span.Local+skip); err != nil {
+	for piece := range span.Pieces(ViewBytes, true) {
+		s.getSpans(buffer[:], []Span{{Remote: piece.Remote, Len: piece.Len}})
+		if err := s.write(buffer[:piece.Len], piece.Local); err != nil {
 			return err
 		}
 	}
@@ -134,12 +130,12 @@ func (s *Segment) Receive(spans []Span, get Carrier) error {
 		return get(s.mem, spans)
 	}
 	// Creating pages cannot be interrupted, so it keeps only this far ahead of the bytes.
-	const piece = 32 << 20
+	const ahead = 32 << 20
 	whole := spans[0]
-	defer func() { spans[0] = whole }()
-	for rest := whole; rest.Len > 0; rest = rest.after(spans[0].Len) {
-		spans[0] = Span{Local: rest.Local, Remote: rest.Remote, Len: min(piece, rest.Len)}
-		s.Populate(spans[0].Local, spans[0].Len)
+	defer func() { spans[0] = whole }() // each piece borrows its place, which saves an allocation
+	for piece := range whole.Pieces(ahead, false) {
+		spans[0] = piece
+		s.Populate(piece.Local, piece.Len)
 		if err := get(s.mem, spans); err != nil {
 			return err
 		}
@@ -159,6 +155,10 @@ func (s *Segment) Send(spans []Span, put Carrier) error {
 	if !slices.ContainsFunc(spans, func(span Span) bool { return !s.exists(span.Local, span.Len) }) {
 		return put(s.mem, spans)
 	}
+	return s.sendSparse(spans, put)
+}
+
+func (s *Segment) sendSparse(spans []Span, put Carrier) error {
 	buffer := buffers.Get().(*[ViewBytes]byte)
 	defer buffers.Put(buffer)
 	var loads, puts []Span // that the buffer is to hold
@@ -175,17 +175,16 @@ func (s *Segment) Send(spans []Span, put Carrier) error {
 		return err
 	}
 	for _, span := range spans {
-		for span.Len > 0 {
-			// A span is divided only if no buffer could hold it, so a word stays whole.
-			n := min(span.Len, ViewBytes)
-			if used+n > ViewBytes {
+		// A span is divided only if no buffer could hold it, so a word stays whole.
+		for piece := range span.Pieces(ViewBytes, false) {
+			if used+piece.Len > ViewBytes {
 				if err := flush(); err != nil {
 					return err
 				}
 			}
-			loads = append(loads, Span{Local: used, Remote: span.Local, Len: n})
-			puts = append(puts, Span{Local: used, Remote: span.Remote, Len: n})
-			used, span = used+n, span.after(n)
+			loads = append(loads, Span{Local: used, Remote: piece.Local, Len: piece.Len})
+			puts = append(puts, Span{Local: used, Remote: piece.Remote, Len: piece.Len})
+			used += piece.Len
 		}
 	}
 	return flush()

@@ -1,6 +1,7 @@
 package heap
 
 import (
+	"iter"
 	"runtime"
 	"sync/atomic"
 
@@ -12,19 +13,20 @@ import (
 // Span pairs Len bytes at Local in a caller's buffer with as many at Remote in a segment.
 type Span struct{ Local, Remote, Len int64 }
 
-// Stripe returns the i-th of n nearly equal parts of the span, for moving them side by side.
-func (s Span) Stripe(i, n int) Span {
-	start := s.Len / int64(n) * int64(i)
-	length := s.Len / int64(n)
-	if i == n-1 {
-		length = s.Len - start
+// Pieces cuts the span into spans of at most size bytes, to be copied from Remote to Local.
+// If those are in the same memory, it orders them so that none overwrites a later one's source.
+func (s Span) Pieces(size int64, sameMemory bool) iter.Seq[Span] {
+	return func(yield func(Span) bool) {
+		for done := int64(0); done < s.Len; done += size {
+			skip, n := done, min(size, s.Len-done)
+			if sameMemory && s.Local > s.Remote {
+				skip = s.Len - done - n
+			}
+			if !yield(Span{Local: s.Local + skip, Remote: s.Remote + skip, Len: n}) {
+				return
+			}
+		}
 	}
-	return Span{Local: s.Local + start, Remote: s.Remote + start, Len: length}
-}
-
-// after returns the span without its first n bytes.
-func (s Span) after(n int64) Span {
-	return Span{Local: s.Local + n, Remote: s.Remote + n, Len: s.Len - n}
 }
 
 // Length is the bytes of all the spans.

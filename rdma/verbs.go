@@ -3,7 +3,6 @@
 package rdma
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -16,6 +15,7 @@ import (
 
 	"shmemfs/heap"
 	"shmemfs/internal/errno"
+	"shmemfs/internal/parallel"
 	"shmemfs/rdma/internal/ibv"
 	"shmemfs/transport"
 )
@@ -250,18 +250,18 @@ func (r *region) move(ctx context.Context, put bool, local []byte, spans []heap.
 	if rails == 1 || len(spans) != 1 || spans[0].Len < worthStriping {
 		return r.moveOn(ctx, 0, put, local, spans)
 	}
-	var group sync.WaitGroup
-	failures := make([]error, rails)
-	for rail := range rails {
-		stripe := []heap.Span{spans[0].Stripe(rail, rails)}
-		group.Go(func() { failures[rail] = r.moveOn(ctx, rail, put, local, stripe) })
-	}
-	group.Wait()
+	whole, failures := spans[0], make([]error, rails)
+	share := (whole.Len + int64(rails) - 1) / int64(rails)
+	err := parallel.Stripes(rails, whole.Len, share, func(off, n int64) error {
+		rail := int(off / share)
+		failures[rail] = r.moveOn(ctx, rail, put, local, []heap.Span{{Local: whole.Local + off, Remote: whole.Remote + off, Len: n}})
+		return failures[rail]
+	})
 	// The caller must hear of a rail that is lost, even if another only stopped.
-	if i := slices.IndexFunc(failures, func(err error) bool { return errors.Is(err, syscall.EHOSTDOWN) }); i >= 0 {
-		return failures[i]
+	if lost := slices.IndexFunc(failures, func(err error) bool { return errors.Is(err, syscall.EHOSTDOWN) }); lost >= 0 {
+		return failures[lost]
 	}
-	return cmp.Or(failures...)
+	return err
 }
 
 func (r *region) moveOn(ctx context.Context, rail int, put bool, local []byte, spans []heap.Span) error {

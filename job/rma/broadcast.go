@@ -21,7 +21,7 @@ import (
 // a chunk on from its stage, never from the segment, which a script may change as
 // soon as the bytes are there.
 const (
-	chunkSize      = 1 << 20
+	chunkSize      = heap.ViewBytes
 	chunksInFlight = 8
 )
 
@@ -34,7 +34,9 @@ func (e *Engine) Everywhere(s *state.Segment) Everywhere { return Everywhere{e.F
 // Write returns when every PE has the data.
 func (all Everywhere) Write(ctx context.Context, data []byte, off int64) error {
 	return all.change(ctx, off, int64(len(data)), func(ctx context.Context, hosts [][]int) error {
-		return all.engine.broadcast(ctx, all.Segment, off, data, hosts)
+		return eachChunk(ctx, int64(len(data)), func(done, n int64) error {
+			return all.engine.deliver(all.Segment, off+done, data[done:][:n], noSlot, hosts)
+		})
 	})
 }
 
@@ -59,8 +61,11 @@ func (all Everywhere) SendOwn(ctx context.Context, off, n int64) error {
 			hosts[i] = slices.DeleteFunc(hosts[i], func(pe int) bool { return pe == all.PE })
 		}
 		hosts = slices.DeleteFunc(hosts, func(host []int) bool { return len(host) == 0 })
-		extent.Memory.Populate(off, n)
-		return e.broadcast(ctx, all.Segment, off, extent.Memory.Bytes()[off:][:n], hosts)
+		return eachChunk(ctx, n, func(done, n int64) error {
+			return extent.Memory.View(off+done, n, func(chunk []byte) error {
+				return e.deliver(all.Segment, off+done, chunk, noSlot, hosts)
+			})
+		})
 	})
 }
 
@@ -103,13 +108,13 @@ func (all Everywhere) change(ctx context.Context, off, n int64, do func(_ contex
 	return link.Err() // if the lock was lost, another broadcast may have crossed this one
 }
 
-// broadcast puts data at off in the part of s of each PE of the hosts. When ctx ends it starts no more chunks.
-func (e *Engine) broadcast(ctx context.Context, s *state.Segment, off int64, data []byte, hosts [][]int) error {
-	return parallel.Stripes(chunksInFlight, int64(len(data)), chunkSize, func(done, n int64) error {
+// eachChunk has send deliver length bytes, several chunks at a time. When ctx ends it starts no more.
+func eachChunk(ctx context.Context, length int64, send func(done, n int64) error) error {
+	return parallel.Stripes(chunksInFlight, length, chunkSize, func(done, n int64) error {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
-		return e.deliver(s, off+done, data[done:][:n], noSlot, hosts)
+		return send(done, n)
 	})
 }
 

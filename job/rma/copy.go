@@ -60,13 +60,14 @@ func (e *Engine) CopySpans(ctx context.Context, dst, src File, spans []heap.Span
 		err = copyWithinHost(interrupt.Abandoned(ctx), target, source, spans, dst.Is(src))
 		dst.count(putting, heap.Length(spans), 0)
 	case target != nil:
-		err = from.check(copyAcrossHosts(from, dst, target, spans, func(spans []heap.Span) error { return src.get(ctx, from, target.Bytes(), spans) }))
-		target.Ring()
+		get := func(local []byte, spans []heap.Span) error { return src.get(ctx, from, local, spans) }
+		err = from.check(copyAcrossHosts(from, dst, target, spans, func(spans []heap.Span) error { return target.Receive(spans, get) }))
 	case source != nil:
 		for i, span := range spans {
 			spans[i].Local, spans[i].Remote = span.Remote, span.Local
 		}
-		err = to.check(copyAcrossHosts(to, src, source, spans, func(spans []heap.Span) error { return dst.put(to, source.Bytes(), spans) }))
+		put := func(local []byte, spans []heap.Span) error { return dst.put(to, local, spans) }
+		err = to.check(copyAcrossHosts(to, src, source, spans, func(spans []heap.Span) error { return source.Send(spans, put) }))
 	default:
 		err = e.askToPull(to, from, src.PE, spans)
 	}
@@ -77,40 +78,26 @@ func (e *Engine) CopySpans(ctx context.Context, dst, src File, spans []heap.Span
 // It works in pieces, and stops between two when ctx ends.
 func copyWithinHost(ctx context.Context, target, source *heap.Segment, spans []heap.Span, same bool) error {
 	const piece = 16 << 20
+	if same {
+		source = target // so that StoreFrom sees any overlap
+	}
 	move := func(spans []heap.Span) error {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
-		return storeSpans(target, source, spans, same)
+		return target.StoreFrom(source, spans)
 	}
 	if heap.Length(spans) <= piece {
 		return move(spans)
 	}
 	for _, span := range spans {
-		for done := int64(0); done < span.Len; done += piece {
-			skip, n := done, min(piece, span.Len-done)
-			if same && span.Local > span.Remote { // from the end, so that no piece overwrites a later one's source
-				skip = span.Len - done - n
-			}
-			if err := move([]heap.Span{{Local: span.Local + skip, Remote: span.Remote + skip, Len: n}}); err != nil {
+		for part := range span.Pieces(piece, same) {
+			if err := move([]heap.Span{part}); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
-}
-
-func storeSpans(target, source *heap.Segment, spans []heap.Span, same bool) error {
-	return heap.Guard(func() error {
-		if !same {
-			return target.StoreFrom(source, spans)
-		}
-		defer target.Ring()
-		for _, span := range spans { // through one mapping, so that copy sees any overlap
-			copy(target.Bytes()[span.Local:], target.Bytes()[span.Remote:][:span.Len])
-		}
-		return nil
-	})
 }
 
 // copyAcrossHosts has move carry spans between a far file and the memory of a near one.
@@ -128,7 +115,6 @@ func copyAcrossHosts(far access, near File, memory *heap.Segment, spans []heap.S
 		share = whole.Len/int64(parallel.Streams) + 1
 	}
 	return parallel.Stripes(parallel.Streams, whole.Len, share, func(off, n int64) error {
-		memory.Populate(whole.Local+off, n)
 		return move([]heap.Span{{Local: whole.Local + off, Remote: whole.Remote + off, Len: n}})
 	})
 }
