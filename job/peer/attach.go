@@ -2,6 +2,7 @@ package peer
 
 import (
 	"context"
+	"fmt"
 	"sync"
 	"syscall"
 
@@ -88,7 +89,9 @@ func (l *Link) attach(ctx context.Context, segment Ref) (*Attachment, error) {
 			continue
 		}
 		region, err := conn.Attach(key)
-		if err != nil {
+		if errno.IsOutOfDescriptors(err) {
+			return nil, fmt.Errorf("cannot attach the memory of PE %d: %w", l.member.PE, err)
+		} else if err != nil {
 			return nil, l.Check(err)
 		}
 		return &Attachment{l, r.transport, region}, nil

@@ -109,7 +109,7 @@ func (n *Network) Link(ctx context.Context, pe int) (*Link, error) {
 		return nil, err
 	}
 	l, err := n.dialLocked(ctx, m)
-	if err != nil && ctx.Err() == nil {
+	if err != nil && ctx.Err() == nil && !errno.IsOutOfDescriptors(err) {
 		n.declareOutage(m, err)
 	}
 	return l, err
@@ -191,7 +191,7 @@ func (n *Network) declareOutage(m keyxchg.Member, cause error) {
 			}
 			_, err := n.dialLocked(n.life, m)
 			p.dialing.Unlock()
-			if err == nil {
+			if err == nil || errno.IsOutOfDescriptors(err) { // which callers should hear of instead
 				return
 			}
 		}

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"shmemfs/internal/errno"
 	"shmemfs/keyxchg"
 	"shmemfs/transport"
 )
@@ -55,6 +56,8 @@ func (l *Link) connect(ctx context.Context, r *route) (transport.Conn, error) {
 	}})
 	if err != nil && connecting.Err() != nil {
 		return nil, errors.Join(l.Err(), context.Cause(ctx))
+	} else if errno.IsOutOfDescriptors(err) { // this will pass, so it must not rule the transport out
+		return nil, fmt.Errorf("cannot connect to PE %d over %s: %w", l.member.PE, r.transport.Name(), err)
 	} else if err != nil {
 		l.noteProblem(r, err.Error())
 		return nil, nil

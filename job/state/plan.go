@@ -127,7 +127,9 @@ func (k *Catalogue) provide(p *plan) (err error) {
 	case p.Size > p.target.Size():
 		p.memory, err = p.target.current.Load().Memory.Grow(p.Size, inbox)
 	}
-	if err != nil {
+	if errno.IsOutOfDescriptors(err) {
+		return errno.New(syscall.EMFILE, "PE %d cannot make the segment: %v", k.net.PE(), err)
+	} else if err != nil {
 		return errno.New(syscall.ENOSPC, "PE %d cannot make the segment: %v", k.net.PE(), err)
 	}
 	if p.memory != nil {
