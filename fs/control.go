@@ -3,10 +3,12 @@ package fs
 import (
 	"context"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
 	"shmemfs/fs/ctl"
+	"shmemfs/fs/fuseloop"
 	"shmemfs/internal/proc"
 )
 
@@ -15,6 +17,7 @@ type control struct {
 	inert
 	tree    *tree
 	session *ctl.Session
+	size    *rememberedSize // nil if replies cannot be read
 
 	opener   proc.Thread
 	writer   atomic.Uint32 // the last one
@@ -26,7 +29,18 @@ func (c *control) write(ctx context.Context, in *fuse.WriteIn, data []byte) (int
 	n, err := c.session.Write(ctx, data)
 	c.writer.Store(in.Pid)
 	c.position.Store(int64(in.Offset) + int64(n))
+	if c.size != nil {
+		c.size.keepAhead(c.tree.loop, in.NodeId, int64(in.Offset)+int64(n))
+	}
 	return n, err
+}
+
+// readReply never blocks: a reply is either waiting or not there.
+func (c *control) readReply(in *fuse.ReadIn, buffer []byte) (int, error) {
+	if fuseloop.FillsCache(in) { // the page cache would take a reply and show it at the wrong offset
+		return 0, syscall.EINVAL
+	}
+	return c.session.Read(buffer), nil
 }
 
 // flush runs a last line that has no newline. A shell also closes duplicates in the

@@ -64,19 +64,17 @@ func (t *tree) remove(id uint64) handle {
 func writes(flags uint32) bool { return flags&unix.O_ACCMODE != unix.O_RDONLY }
 
 func (t *tree) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
-	n := t.node(in.NodeId)
+	n := t.use(in.NodeId)
 	out.OpenFlags = fuse.FOPEN_DIRECT_IO | fuse.FOPEN_NOFLUSH
 	switch {
 	case n.segment != nil:
 		ctx := t.context(&in.InHeader)
 		if n.kind == allFile && in.Flags&unix.O_TRUNC != 0 && t.job.Catalogue.Name(n.segment) != state.HeapName {
-			var err error
-			if n.segment, n.draft, err = t.job.Files.Create(ctx, t.job.Catalogue.Name(n.segment), state.Replace); err != nil {
+			if err := t.replace(ctx, in.NodeId, &n); err != nil {
 				return t.status(err)
 			}
-			t.setNode(in.NodeId, n)
 		}
-		return t.status(t.openSegment(ctx, n, in.Flags, out))
+		return t.status(t.openSegment(ctx, in.NodeId, n, in.Flags, out))
 	case n.kind == ctlFile:
 		readable := in.Flags&unix.O_ACCMODE != unix.O_WRONLY
 		if !readable {
@@ -84,7 +82,14 @@ func (t *tree) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.
 			// write, which would hold up a child that inherited the descriptor.
 			out.OpenFlags &^= fuse.FOPEN_NOFLUSH
 		}
-		out.Fh = t.add(&control{tree: t, session: ctl.NewSession(t.job, t.options.Dir, readable), opener: proc.Thread(in.Pid)})
+		c := &control{tree: t, session: ctl.NewSession(t.job, t.options.Dir, readable), opener: proc.Thread(in.Pid)}
+		if readable {
+			c.size = &n.shared.size
+		}
+		if in.Flags&unix.O_TRUNC != 0 {
+			n.shared.size.reset()
+		}
+		out.Fh = t.add(c)
 	case writes(in.Flags):
 		return fuse.EACCES
 	default:
@@ -94,6 +99,17 @@ func (t *tree) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.
 		out.Fh = t.add(&document{tree: t, node: n})
 	}
 	return fuse.OK
+}
+
+// replace is O_TRUNC on all/NAME. A node that is reopened, as /dev/stdout does, keeps the draft that it has open.
+func (t *tree) replace(ctx context.Context, id uint64, n *node) (err error) {
+	if n.draft != nil && n.shared.draftOpens.Load() > 0 {
+		return n.draft.Truncate(ctx, 0)
+	}
+	if n.segment, n.draft, err = t.job.Files.Create(ctx, t.job.Catalogue.Name(n.segment), state.Replace); err == nil {
+		t.setNode(id, *n)
+	}
+	return err
 }
 
 func (t *tree) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
@@ -113,6 +129,10 @@ func (t *tree) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut)
 			return t.status(err)
 		}
 	}
-	t.attributes(in.NodeId, out)
+	n := t.use(in.NodeId)
+	t.attributes(n, out)
+	if n.kind == ctlFile { // the kernel always remembers this reply
+		out.Size = uint64(n.shared.size.get())
+	}
 	return fuse.OK
 }

@@ -39,7 +39,9 @@ type Mount struct{ mount *fuseloop.Mount }
 // New mounts a job and serves it. A dead shmemfs mount at the directory is cleared away first.
 func New(j *job.Job, o Options) (*Mount, error) {
 	where := fuseloop.MountOptions{Source: o.Source, Dir: o.Dir, ReadOnly: o.ReadOnly, AllowOther: o.AllowOther, NoExec: o.NoExec}
-	mount, err := fuseloop.NewMount(newTree(j, o), where, fuseloop.Options{Spin: o.Spin, Log: o.Log})
+	t := newTree(j, o)
+	t.awaitRevocations()
+	mount, err := fuseloop.NewMount(t, where, fuseloop.Options{Spin: o.Spin, Log: o.Log})
 	if err != nil {
 		return nil, err
 	}

@@ -25,10 +25,11 @@ func (t *tree) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fu
 		return t.status(err)
 	}
 	n := node{kind: allFile, pe: t.job.Peers.PE(), segment: segment, draft: draft}
-	if err := t.openSegment(ctx, n, in.Flags, &out.OpenOut); err != nil {
+	n = t.enter(n, &out.EntryOut)
+	if err := t.openSegment(ctx, out.NodeId, n, in.Flags, &out.OpenOut); err != nil {
+		t.Forget(out.NodeId, 1)
 		return t.status(err)
 	}
-	t.enter(n, &out.EntryOut)
 	return fuse.OK
 }
 

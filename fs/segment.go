@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shmemfs/fs/fuseloop"
+	"shmemfs/internal/errno"
 	"shmemfs/internal/proc"
 	"shmemfs/job/files"
 	"shmemfs/job/rma"
@@ -35,7 +36,8 @@ type segmentFile struct {
 	pipe    *rma.Pipe    // if opened with O_NONBLOCK
 	draft   *files.Draft // if this open made the segment
 	fence   *rma.Fence
-	backing int32 // for passthrough; 0 for none
+	backing *backing // nil without passthrough
+	shared  *sharedByOpens
 	inode   uint64
 	mapped  atomic.Bool
 	locks   *rma.Locks
@@ -47,76 +49,43 @@ type segmentFile struct {
 	end       int64
 }
 
-func (t *tree) probePassthrough(capabilities uint64) {
-	if capabilities&fuse.CAP_PASSTHROUGH == 0 {
-		t.noPassthrough = "it needs Linux 6.9 or later with CONFIG_FUSE_PASSTHROUGH"
-		return
-	}
-	id, _, err := t.openBacking(t.loop.Life(), t.job.RMA.File(t.job.Peers.PE(), t.job.Catalogue.Lookup(state.HeapName)))
-	switch {
-	case errors.Is(err, syscall.EPERM):
-		t.noPassthrough = "it needs a mount by root (CAP_SYS_ADMIN)"
-	case err != nil:
-		t.noPassthrough = "the kernel refused the heap: " + err.Error()
-	case id == 0:
-		t.noPassthrough = "it needs the heap to be a file in memory"
-	default:
-		t.loop.CloseBacking(id)
-	}
-}
-
-// openBacking gives 0 for a file on another host. fixed says that the kernel may also do its I/O.
-func (t *tree) openBacking(ctx context.Context, file rma.File) (id int32, fixed bool, err error) {
-	memory, err := file.Memory(ctx)
-	if memory == nil {
-		return 0, false, err
-	}
-	defer memory.Release()
-	if memory.File() == nil || memory.OnDisk() { // the kernel may refuse a file of a stacked file system
-		return 0, false, nil
-	}
-	id, err = t.loop.OpenBacking(memory.File().Fd())
-	return id, memory.Fixed(), err
-}
-
-func (t *tree) openSegment(ctx context.Context, n node, flags uint32, out *fuse.OpenOut) error {
+func (t *tree) openSegment(ctx context.Context, id uint64, n node, flags uint32, out *fuse.OpenOut) error {
 	out.OpenFlags = fuse.FOPEN_DIRECT_IO | fuse.FOPEN_PARALLEL_DIRECT_WRITES
-	f := &segmentFile{tree: t, inode: n.inode(), file: t.job.RMA.File(n.pe, n.segment), inAll: n.kind == allFile, fence: t.job.RMA.NewFence()}
+	f := &segmentFile{tree: t, inode: n.inode(), shared: n.shared, file: t.job.RMA.File(n.pe, n.segment), inAll: n.kind == allFile, fence: t.job.RMA.NewFence()}
 	if n.draft != nil {
 		f.store, f.draft = n.draft, n.draft
 		f.startLocks()
-		out.Fh = t.add(f)
-		return nil
+	} else if err := f.openStore(ctx, flags); err != nil {
+		return err
 	}
+	if err := t.passThrough(ctx, f, id, flags, out); err != nil {
+		return err
+	}
+	if f.draft != nil {
+		f.shared.draftOpens.Add(1)
+	}
+	out.Fh = t.add(f)
+	return nil
+}
+
+// openStore chooses where the bytes of a segment that already exists go.
+func (f *segmentFile) openStore(ctx context.Context, flags uint32) (err error) {
 	if flags&unix.O_APPEND != 0 && writes(flags) {
 		return syscall.EPERM
 	}
-	var err error
 	if f.file, err = f.file.Open(ctx); err != nil {
 		return err
 	}
 	f.startLocks()
 	f.store, f.truncated = f.file, flags&unix.O_TRUNC != 0
-	broadcasts := f.inAll && writes(flags)
-	if broadcasts {
-		f.store = t.job.RMA.Everywhere(n.segment)
-	} else if flags&unix.O_NONBLOCK != 0 && writes(flags) { // from OPEN only: Go sets it later, unasked
+	switch {
+	case !writes(flags):
+	case f.inAll:
+		f.store = f.tree.job.RMA.Everywhere(f.file.Segment)
+	case flags&unix.O_NONBLOCK != 0: // from OPEN only: Go sets it later, unasked
 		f.pipe = f.file.Pipe()
 		f.store = f.pipe
 	}
-	if t.noPassthrough == "" && !broadcasts {
-		var fixed bool
-		if f.backing, fixed, err = t.openBacking(ctx, f.file); err != nil {
-			return err
-		}
-		// With both flags, mmap gives the memory but reads and writes still come here.
-		if out.BackingID = f.backing; f.backing != 0 && fixed && !f.truncated {
-			out.OpenFlags = fuse.FOPEN_PASSTHROUGH
-		} else if f.backing != 0 {
-			out.OpenFlags |= fuse.FOPEN_PASSTHROUGH
-		}
-	}
-	out.Fh = t.add(f)
 	return nil
 }
 
@@ -218,7 +187,9 @@ func (f *segmentFile) release() {
 	t := f.tree
 	var err error
 	if f.draft != nil {
-		err = f.draft.Close()
+		if others := f.shared.draftOpens.Add(-1); others == 0 {
+			err = f.draft.Close()
+		}
 	} else if f.pipe != nil {
 		err = f.pipe.Sync(t.loop.Life())
 	}
@@ -226,8 +197,8 @@ func (f *segmentFile) release() {
 		t.options.Log.Warn("closing a file failed", "file", f.file.String(), "error", err)
 	}
 	f.locks.Release()
-	if f.backing != 0 {
-		t.loop.CloseBacking(f.backing)
+	if f.backing != nil {
+		t.releaseBacking(f.backing)
 	}
 }
 
@@ -242,6 +213,9 @@ func (t *tree) truncate(in *fuse.SetAttrIn, size int64) error {
 		return syscall.EACCES
 	case isOpen && f.draft != nil:
 		return f.draft.Truncate(ctx, size)
+	case size == 0 && n.segment.Size() > 0 && !(isOpen && f.truncated):
+		// A program that is told that this worked takes the old bytes for zeros, and skips writing its own.
+		return errno.New(syscall.EINVAL, "a segment cannot be emptied: punch a hole to zero it")
 	case n.kind == allFile && t.job.Catalogue.Name(n.segment) != state.HeapName:
 		t.loop.AwaitReleases(ctx)
 		return t.job.Catalogue.Resize(ctx, n.segment, size)

@@ -7,9 +7,12 @@ import (
 	"path/filepath"
 	"runtime"
 	"sync"
+	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"shmemfs/fs/fuseloop"
+	"shmemfs/internal/proc"
 	"shmemfs/job"
 	"shmemfs/job/rma"
 )
@@ -74,7 +77,12 @@ type document struct {
 func (d *document) read(_ context.Context, in *fuse.ReadIn, buffer []byte) (rma.View, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.started && in.Offset == 0 && d.node.kind == statusFile {
+	// The page cache would keep an old status, and cut a new one at the old length. Only a mapping may have one.
+	cached := fuseloop.FillsCache(in)
+	if changes := d.node.kind == statusFile || d.node.kind == surveyFile; changes && cached && !proc.Thread(in.Pid).MayMap(d.node.inode()) {
+		return rma.View{}, syscall.EINVAL
+	}
+	if !cached && d.started && in.Offset == 0 && d.node.kind == statusFile {
 		d.node.text = d.tree.statusText()
 	}
 	d.started = true

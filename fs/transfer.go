@@ -12,13 +12,14 @@ import (
 
 // These methods are the data path. They must not allocate.
 
-// ReadNow takes the reads of ctl, whose replies are either waiting or not there.
+// ReadNow takes the reads of ctl.
 func (t *tree) ReadNow(in *fuse.ReadIn, buffer []byte) (n int, handled bool, err error) {
 	c, ok := t.handle(in.Fh).(*control)
 	if !ok {
 		return 0, false, nil
 	}
-	return c.session.Read(buffer), true, nil
+	n, err = c.readReply(in, buffer)
+	return n, true, err
 }
 
 func (t *tree) ReadFile(ctx context.Context, in *fuse.ReadIn, buffer []byte, reply func([]byte, error)) {

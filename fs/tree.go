@@ -49,6 +49,14 @@ type node struct {
 	text    []byte    // of the status file
 	found   time.Time // the mtime, which must not change while tar has the file open
 	draft   *files.Draft
+	shared  *sharedByOpens // nil unless the node is fresh
+}
+
+// sharedByOpens is what the opens of one node have in common. There is more than one only
+// if the file was opened again through /proc/PID/fd, as /dev/stdin is.
+type sharedByOpens struct {
+	draftOpens atomic.Int32
+	size       rememberedSize // of ctl
 }
 
 // fresh reports whether each lookup makes a new node. The kernel holds an inode's lock
@@ -72,10 +80,12 @@ func (n node) inode() uint64 {
 // tree is the fuseloop.Handler of one mount.
 type tree struct {
 	fuse.RawFileSystem
-	job     *job.Job
-	loop    *fuseloop.Loop
-	options Options
-	started time.Time
+	job      *job.Job
+	loop     *fuseloop.Loop
+	options  Options
+	started  time.Time
+	backings backings
+	races    [251]lookupRace
 
 	noPassthrough string // why, or "" if there is passthrough
 
@@ -89,6 +99,7 @@ func newTree(j *job.Job, options Options) *tree {
 	return &tree{
 		RawFileSystem: fuse.NewDefaultRawFileSystem(), job: j, options: options, started: time.Now(),
 		nodes: map[uint64]node{}, handles: map[uint64]handle{},
+		backings: backings{byNode: map[uint64]*backing{}, watched: map[peerProcess]bool{}, toRevoke: map[uint64]bool{}},
 	}
 }
 
@@ -104,6 +115,15 @@ func (t *tree) node(id uint64) node {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	return t.nodes[id]
+}
+
+// use is node for a request which shows that the node's lookup has reached its caller.
+func (t *tree) use(id uint64) node {
+	n := t.node(id)
+	if n.fresh() {
+		t.race(n).used(id)
+	}
+	return n
 }
 
 // setNode changes a node that the kernel is using, and so cannot be forgetting.
@@ -206,45 +226,63 @@ func (t *tree) list(dir node) []entry {
 }
 
 func (t *tree) Lookup(_ <-chan struct{}, header *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
+	if header.NodeId == uint64(rootDir) && t.lookUpRevoked(name, out) {
+		return fuse.OK
+	}
 	n, ok := t.find(t.node(header.NodeId), name)
 	if !ok {
 		return fuse.ENOENT
 	}
 	t.enter(n, out)
+	if n.fresh() {
+		t.race(n).pace(t.loop, header, out)
+	}
 	return fuse.OK
 }
 
 const forever = 24 * time.Hour
 
 // enter gives a node to the kernel.
-func (t *tree) enter(n node, out *fuse.EntryOut) {
+func (t *tree) enter(n node, out *fuse.EntryOut) node {
 	out.NodeId, n.found = n.inode(), t.started
 	if n.kind == statusFile {
 		n.text = t.statusText()
 	}
 	if n.fresh() {
-		out.NodeId, n.found = firstFreshID+t.lastID.Add(1), time.Now()
+		out.NodeId, n.found, n.shared = firstFreshID+t.lastID.Add(1), time.Now(), new(sharedByOpens)
 		t.setNode(out.NodeId, n)
-	} else if out.SetAttrTimeout(forever); n.kind != ptrDir {
-		out.SetEntryTimeout(forever)
+	} else {
+		out.SetAttrTimeout(forever)
+		if n.kind != ptrDir { // its PE may leave this host
+			out.SetEntryTimeout(forever)
+		}
 	}
 	t.describe(n, &out.Attr)
+	return n
 }
 
 func (t *tree) Forget(id, _ uint64) {
 	t.mu.Lock()
-	defer t.mu.Unlock()
+	n, known := t.nodes[id]
 	delete(t.nodes, id)
+	t.mu.Unlock()
+	if known {
+		t.race(n).forgotten(id)
+	}
 }
 
 func (t *tree) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
-	t.attributes(in.NodeId, out)
+	n := t.use(in.NodeId)
+	t.attributes(n, out)
+	if n.kind == ctlFile {
+		n.shared.size.onGetAttr(t.loop, in, out)
+	}
 	return fuse.OK
 }
 
-func (t *tree) attributes(id uint64, out *fuse.AttrOut) {
-	n := t.node(id)
-	if t.describe(n, &out.Attr); !n.fresh() {
+func (t *tree) attributes(n node, out *fuse.AttrOut) {
+	t.describe(n, &out.Attr)
+	if !n.fresh() {
 		out.SetTimeout(forever)
 	}
 }
@@ -273,6 +311,8 @@ func (t *tree) describe(n node, attr *fuse.Attr) {
 		attr.Size, attr.Blksize = uint64(n.draft.Size()), fuseloop.LargestTransfer
 	case n.kind == partFile || n.kind == allFile:
 		attr.Size, attr.Blksize = uint64(n.segment.Size()), fuseloop.LargestTransfer
+	case n.kind == surveyFile:
+		attr.Size = 4096 // it is not known before the open, and sendfile would take 0 for an empty file
 	default:
 		attr.Size = uint64(len(t.text(n)))
 	}
@@ -295,7 +335,7 @@ func (t *tree) text(n node) []byte {
 }
 
 func (t *tree) Readlink(_ <-chan struct{}, header *fuse.InHeader) ([]byte, fuse.Status) {
-	switch n := t.node(header.NodeId); n.kind {
+	switch n := t.use(header.NodeId); n.kind {
 	case leaderLink:
 		return fmt.Append(nil, t.job.Peers.Near()[0]), fuse.OK
 	case memoryLink, fetchLink:

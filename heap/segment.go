@@ -41,6 +41,7 @@ type Segment struct {
 	foreign bool
 	onDisk  bool
 
+	owner       *os.File // a pidfd, in another PE's inbox; may be nil
 	unwatch     func() bool
 	linked      int // a descriptor, guarded by links.mu
 	resident    pageSet
@@ -60,7 +61,9 @@ func New(name string, size int64, inbox *Inbox) (*Segment, error) {
 
 func newMemfd(name string, size int64, flags int) (*os.File, error) {
 	const longestName = 200 // the kernel takes 249 bytes, and shows them only in /proc
-	fd, err := unix.MemfdCreate("shmemfs:"+name[:min(len(name), longestName)], flags|unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	// A link in /proc shows this as "/memfd:shmemfs/NAME (deleted)". Some programs, such as SQLite,
+	// resolve links themselves and create what they find. The slash makes that fail.
+	fd, err := unix.MemfdCreate("shmemfs/"+name[:min(len(name), longestName)], flags|unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return nil, fmt.Errorf("create memory for %s: %w", name, errno.ExplainDescriptors(err))
 	}
@@ -194,6 +197,9 @@ func (s *Segment) CloseWith(ctx context.Context) {
 func (s *Segment) free() {
 	if s.linked != 0 {
 		_ = unix.Close(s.linked)
+	}
+	if s.owner != nil {
+		_ = s.owner.Close()
 	}
 	if s.unwatch != nil {
 		s.unwatch()

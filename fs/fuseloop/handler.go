@@ -34,8 +34,8 @@ type Handler interface {
 	CanBatch(first, next Transfer) bool
 
 	// TransferBatch moves every span between memory and the file that first names, or fails
-	// for all of them. Every stage of ctx ends as soon as one member is abandoned. It may
-	// then fail with EINTR only if it has moved nothing, because it is called again for the others.
+	// for all of them. Every stage of ctx ends as soon as one member is abandoned. If it
+	// then fails with EINTR it is called again for the others, so a write must not have begun.
 	TransferBatch(ctx context.Context, first Transfer, memory []byte, spans []heap.Span) error
 }
 

@@ -46,6 +46,10 @@ type Loop struct {
 	// Only the reader uses these.
 	lastCaller    proc.Thread
 	unreadRequest []byte // read while gathering a batch that it could not join
+	deferred      uint64 // the last request for which Defer was called
+
+	closing sync.RWMutex // for the senders that Close does not wait for
+	closed  bool
 
 	rolesMu   sync.Mutex
 	hasReader bool
@@ -152,19 +156,15 @@ func (l *Loop) Stop() {
 func (l *Loop) Close() {
 	l.running.Wait()
 	l.closeWakers()
+	l.closing.Lock()
+	defer l.closing.Unlock()
+	l.closed = true
 	_ = unix.Close(l.device)
 }
 
 func (l *Loop) fail(err error) {
 	l.log.Error("the FUSE device failed", "error", err)
 	l.Stop()
-}
-
-// refuse answers a request with an error, from any goroutine.
-func (l *Loop) refuse(unique uint64, code syscall.Errno) {
-	reply := make([]byte, outHeaderSize)
-	*view[fuse.OutHeader](reply) = fuse.OutHeader{Length: uint32(outHeaderSize), Status: -int32(code), Unique: unique}
-	_, _ = unix.Write(l.device, reply)
 }
 
 // find returns nil if the request is not in progress.

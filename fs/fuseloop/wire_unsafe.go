@@ -35,6 +35,11 @@ func view[T any](buffer []byte) *T {
 	return (*T)(unsafe.Pointer(&buffer[:unsafe.Sizeof(structure)][0]))
 }
 
+// bytesOf is the reverse of view.
+func bytesOf[T any](structure *T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(structure)), unsafe.Sizeof(*structure))
+}
+
 // OpenBacking registers fd for passthrough, and returns the id that the reply to an OPEN names.
 func (l *Loop) OpenBacking(fd uintptr) (int32, error) {
 	const request = 0x4010e501

@@ -98,7 +98,9 @@ func (w *worker) serveAtOnce(request []byte) bool {
 		}
 		return true
 	case opLookup, opGetAttr, opForget, opBatchForget:
-		w.send(w.delegate(request), nil)
+		if reply := w.delegate(request); header.Unique != w.loop.deferred {
+			w.send(reply, nil)
+		}
 		return true
 	case opRead:
 		in := view[fuse.ReadIn](request)

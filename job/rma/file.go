@@ -39,6 +39,9 @@ func (f File) String() string {
 	return fmt.Sprintf("pe/%d/%s", f.PE, f.engine.catalogue.Name(f.Segment))
 }
 
+// Incarnation is that of the file's PE when the file was opened. It is 0 for this PE's own files.
+func (f File) Incarnation() int64 { return f.incarnation }
+
 // Open reaches the file, and returns one that goes stale if its PE restarts.
 func (f File) Open(ctx context.Context) (File, error) {
 	a, err := f.reachToRead(ctx)

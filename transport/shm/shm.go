@@ -147,10 +147,16 @@ func (t *Transport) Connect(ctx context.Context, peer transport.Peer) (transport
 		return nil, err
 	}
 	c := &conn{timeout: t.timeout}
-	file, err := c.fetch(ctx, k)
-	if err == nil {
-		c.inbox, err = heap.MapInbox(file, k.Size)
-	}
+	err = c.withSocket(ctx, k, func(socket *net.UnixConn) error {
+		file, err := request(socket, k.Token)
+		if err == nil {
+			c.inbox, err = heap.MapInbox(file, k.Size)
+		}
+		if err == nil {
+			c.inbox.SetOwner(peerProcess(socket))
+		}
+		return err
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -204,18 +210,38 @@ func (c *conn) Close() {
 	c.inbox.Close()
 }
 
-func (c *conn) fetch(ctx context.Context, k key) (*os.File, error) {
+func (c *conn) fetch(ctx context.Context, k key) (file *os.File, err error) {
+	err = c.withSocket(ctx, k, func(socket *net.UnixConn) error {
+		file, err = request(socket, k.Token)
+		return err
+	})
+	return file, err
+}
+
+func (c *conn) withSocket(ctx context.Context, k key, use func(*net.UnixConn) error) error {
 	ctx, cancel := context.WithTimeout(ctx, c.timeout)
 	defer cancel()
 	socket, err := new(net.Dialer).DialContext(ctx, "unix", k.Socket)
 	if errno.IsOutOfDescriptors(err) {
-		return nil, errno.ExplainDescriptors(err)
+		return errno.ExplainDescriptors(err)
 	} else if err != nil {
-		return nil, transport.Lost(err)
+		return transport.Lost(err)
 	}
 	defer func() { _ = socket.Close() }()
 	defer context.AfterFunc(ctx, func() { _ = socket.Close() })()
-	return request(socket.(*net.UnixConn), k.Token)
+	return use(socket.(*net.UnixConn))
+}
+
+// peerProcess returns a pidfd for the other end of a socket, or nil if the kernel gives none, as before Linux 6.5.
+func peerProcess(socket *net.UnixConn) (pidfd *os.File) {
+	if raw, err := socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			if number, err := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_PEERPIDFD); err == nil {
+				pidfd = os.NewFile(uintptr(number), "a PE's process")
+			}
+		})
+	}
+	return pidfd
 }
 
 func request(socket *net.UnixConn, secret token) (*os.File, error) {
