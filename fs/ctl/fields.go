@@ -102,7 +102,8 @@ func (f *fields) keyword(name string) string {
 
 func (f *fields) number(name string) int64 {
 	n, err := units.ParseSize(f.next(name))
-	if f.fail(name, err); f.collective {
+	f.fail(name, err)
+	if f.collective {
 		f.mean(strconv.FormatInt(n, 10))
 	}
 	return n

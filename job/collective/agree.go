@@ -40,8 +40,31 @@ func (r reason) failure() error {
 // opinion is what a member says in an agreement, for itself and for all that it has heard from.
 type opinion struct {
 	digest uint64 // of the line
-	timed  bool
+	timed  bool   // any of their calls
+	parity parity
 	reason reason
+}
+
+// parity says whether a member has finished an odd or an even number of a team's collectives.
+//
+// When a member is lost during the last agreement, a collective can succeed on some members and
+// fail on others. Those that failed would write it again and meet the others' next one, and sum
+// one step's input with another's. Their parities then differ, and such a collective is refused.
+// A PE that has restarted has no parity until it takes the others'.
+type parity uint8
+
+const (
+	even parity = 1 << iota
+	odd
+	mixed = even | odd
+)
+
+// next is the parity after one more collective has succeeded.
+func (p parity) next() parity {
+	if p == even {
+		return odd
+	}
+	return even
 }
 
 // partners yields the members that this PE sends to and hears from, in each round of an agreement.
@@ -58,14 +81,14 @@ func (g *generation) partners(rank int) iter.Seq2[keyxchg.Member, keyxchg.Member
 
 // agree is a dissemination barrier: in round r, each member tells the one 2^r places further
 // on all that it has heard. After log2(N) rounds each has heard from everyone, so all learn of
-// any failure or any difference in the line. It also reports whether any member's call is timed.
+// any failure or any difference in the line. It returns the opinion of all.
 // If the agreement is the last, taking part in it is this member's vote.
-func (op *operation) agree(known opinion, failure error, last bool) (timed bool, _ error) {
+func (op *operation) agree(known opinion, failure error, last bool) (opinion, error) {
 	op.mu.Lock()
 	op.voted = op.voted || last && op.ctx.Err() == nil
 	op.mu.Unlock()
 	if op.ctx.Err() != nil {
-		return false, context.Cause(op.ctx)
+		return known, context.Cause(op.ctx)
 	}
 	if failure != nil {
 		known.reason = reasonOf(errno.Of(failure), op.net.PE())
@@ -75,17 +98,17 @@ func (op *operation) agree(known opinion, failure error, last bool) (timed bool,
 		op.post(to, op.agreements, known)
 		heard, err := op.await(from.PE, op.agreements)
 		if err != nil {
-			return false, err
+			return known, err
 		}
-		known.timed, known.reason = known.timed || heard.timed, max(known.reason, heard.reason)
+		known.timed, known.parity, known.reason = known.timed || heard.timed, known.parity|heard.parity, max(known.reason, heard.reason)
 		if heard.digest != known.digest&digestMask {
 			known.reason = disagreed
 		}
 	}
 	if failure != nil && known.reason != disagreed {
-		return false, failure
+		return known, failure
 	}
-	return known.timed, known.reason.failure()
+	return known, known.reason.failure()
 }
 
 func (g *generation) address(number uint64, step uint8) address {

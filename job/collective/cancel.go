@@ -8,7 +8,6 @@ import (
 
 	"shmemfs/internal/block"
 	"shmemfs/internal/errno"
-	"shmemfs/internal/interrupt"
 	"shmemfs/job/peer"
 	"shmemfs/keyxchg"
 	"shmemfs/keyxchg/rpc"
@@ -97,11 +96,11 @@ func (r reason) cancellation() error {
 	return errno.New(syscall.ECANCELED, "a signal cancelled it on PE %d", r.pe())
 }
 
-func (ts *Teams) reasonFor(cancelled context.Context) reason {
-	if errno.Of(context.Cause(cancelled)) == syscall.ETIMEDOUT {
-		return reasonOf(syscall.ETIMEDOUT, ts.net.PE())
+func (op *operation) reasonToCancel() reason {
+	if errno.Of(context.Cause(op.terminated)) == syscall.ETIMEDOUT {
+		return reasonOf(syscall.ETIMEDOUT, op.net.PE())
 	}
-	return reasonOf(syscall.ECANCELED, ts.net.PE())
+	return reasonOf(syscall.ECANCELED, op.net.PE())
 }
 
 // cancellations is what a PE knows of a generation's cancelled collectives, and whom it has told.
@@ -117,8 +116,8 @@ type cancellations struct {
 const signalPatience = 2 * time.Second
 
 // cancel runs when the writer's context has been terminated.
-func (op *operation) cancel(writer context.Context) {
-	g, why := op.generation, op.reasonFor(interrupt.Terminated(writer))
+func (op *operation) cancel() {
+	g, why := op.generation, op.reasonToCancel()
 	op.mu.Lock()
 	undecided := op.askLocked(op.team, g, reasonUpTo{op.number, why})
 	op.mu.Unlock()
@@ -133,7 +132,7 @@ func (op *operation) cancel(writer context.Context) {
 	case <-op.ctx.Done():
 		return
 	case <-patience:
-	case <-interrupt.Abandoned(writer).Done():
+	case <-op.abandoned.Done():
 	}
 	if op.ctx.Err() == nil {
 		op.regroup(g, g.members[op.team.rank], errno.New(syscall.EHOSTDOWN,

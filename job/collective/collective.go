@@ -76,15 +76,17 @@ type plan struct {
 	// Each step is followed by an agreement.
 	steps []func(*operation) error
 	// finish, if not nil, runs after the collective has succeeded. Until then it can leave the memory as it was.
-	finish func(context.Context, *operation) error
+	finish func(*operation) error
 }
 
 // operation is one member's part in one collective.
 type operation struct {
 	*Teams
-	call Call
-	team *team
-	turn chan struct{} // closed when the operations queued before it are over; nil if there were none
+	call  Call
+	team  *team
+	ready chan struct{} // closed when the operations queued before it are over; nil if there were none
+
+	terminated, abandoned context.Context // the stages of its writer's context
 
 	// These are set when it starts.
 	generation *generation
@@ -111,20 +113,17 @@ func (ts *Teams) run(ctx context.Context, c Call, p plan) error {
 	if err != nil {
 		return err
 	}
-	cancelled := interrupt.Terminated(ctx)
-	if err := op.start(cancelled); err != nil {
-		return op.leaveUnstarted(cancelled, err)
+	op.terminated, op.abandoned = interrupt.Terminated(ctx), interrupt.Abandoned(ctx)
+	if err := op.start(); err != nil {
+		return op.leaveUnstarted(err)
 	}
 	defer op.leave()
-	if cancelled.Err() != nil {
-		op.cancel(ctx) // which does not block, as the operation has not voted
+	if op.terminated.Err() != nil {
+		op.cancel() // which does not block, as the operation has not voted
 	} else {
-		defer context.AfterFunc(cancelled, func() { op.cancel(ctx) })()
+		defer context.AfterFunc(op.terminated, op.cancel)()
 	}
 	err = op.perform(p)
-	if err == nil && p.finish != nil {
-		err = p.finish(interrupt.Abandoned(ctx), op)
-	}
 	if err == nil {
 		return nil
 	}
@@ -134,14 +133,14 @@ func (ts *Teams) run(ctx context.Context, c Call, p plan) error {
 	return op.explain(err)
 }
 
-// start waits for the operation's turn and for every member to be up, and then gives it its number.
-func (op *operation) start(ctx context.Context) error {
-	if op.turn != nil {
-		if err := block.Until(ctx, op.turn); err != nil {
+// start waits for the operations queued before it and for every member to be up, and then gives it its number.
+func (op *operation) start() error {
+	if op.ready != nil {
+		if err := block.Until(op.terminated, op.ready); err != nil {
 			return err
 		}
 	}
-	return op.withGeneration(ctx, op.team, func(g *generation) {
+	return op.withGeneration(op.terminated, op.team, func(g *generation) {
 		op.generation, op.number = g, g.next
 		op.ctx, op.fail = context.WithCancelCause(g.life)
 		g.next++
@@ -151,7 +150,11 @@ func (op *operation) start(ctx context.Context) error {
 	})
 }
 
-var errDisagree = errors.New("the members disagree")
+var (
+	errDisagree  = errors.New("the members disagree")
+	errOutOfStep = errno.New(syscall.EINVAL, "the members are at different steps, since an earlier collective succeeded on only some of them: "+
+		"have all go to one step, and write `barrier STEP`")
+)
 
 func (op *operation) perform(p plan) error {
 	var failure error
@@ -160,13 +163,27 @@ func (op *operation) perform(p plan) error {
 	}
 	hash := fnv.New64a()
 	_, _ = hash.Write([]byte(op.call.Line))
-	mine := opinion{digest: hash.Sum64(), timed: op.call.Timed}
-	timed, err := op.agree(mine, cmp.Or(failure, op.spoiled.check(p.input)), len(p.steps) == 0 && !mine.timed)
-	if err == nil && len(p.steps) == 0 && timed {
+	mine, isBarrier := opinion{digest: hash.Sum64(), timed: op.call.Timed, parity: op.team.parity}, len(p.steps) == 0
+	all, err := op.agree(mine, cmp.Or(failure, op.spoiled.check(p.input)), isBarrier && !mine.timed)
+	switch {
+	case err != nil:
+		return err
+	case all.parity == mixed && !isBarrier:
+		return errOutOfStep
+	case all.parity != mixed:
+		op.team.parity = cmp.Or(all.parity, even)
+	}
+	if isBarrier && all.timed {
 		_, err = op.agree(mine, nil, true)
 	}
 	for i := 0; err == nil && i < len(p.steps); i++ {
 		_, err = op.agree(mine, p.steps[i](op), i == len(p.steps)-1)
+	}
+	if err == nil && p.finish != nil {
+		err = p.finish(op)
+	}
+	if err == nil {
+		op.team.parity = cmp.Or(all.parity, even).next()
 	}
 	return err
 }

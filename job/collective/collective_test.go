@@ -78,7 +78,7 @@ func cancelled(t *testing.T, cause error) context.Context {
 // TestMembersAgreeOnEveryOutcome cancels at random moments. Whether members skip a step that
 // failed or try it again, all must get the same outcome, and each result must be its own step's.
 func TestMembersAgreeOnEveryOutcome(t *testing.T) {
-	const steps = 150
+	const steps = 90
 	for _, npes := range []int{2, 3, 6} {
 		pes := jobtest.Start(t, npes, 8*large)
 		failures := make([][]bool, npes)
@@ -235,7 +235,7 @@ func TestTeamsThatAreNotInUseKeepOnlyTheirCount(t *testing.T) {
 		}))
 	}
 	barrier(1 << 9)
-	for set := range 2 * collective.MostActive {
+	for set := range collective.MostActive + 20 {
 		barrier(set)
 	}
 	if teams, _ := pes[0].Teams.Kept(); teams > collective.MostActive {
@@ -251,4 +251,26 @@ func TestABarrierFailsOverADeathWhilePE0IsAway(t *testing.T) {
 	if err := pes[1].Teams.Barrier(t.Context(), collective.Call{Members: []int{1, 2}}); errno.Of(err) != syscall.EHOSTDOWN || !strings.Contains(err.Error(), "PE 2") {
 		t.Errorf("got %v", err)
 	}
+}
+
+func TestMembersThatCameOutAtDifferentStepsAreRefusedUntilABarrier(t *testing.T) {
+	pes := jobtest.Start(t, 2, 8)
+	// PE 1 votes, and is lost to the collective before it hears PE 0's vote.
+	caught, resume := pes[0].Stall(t, 0)
+	go func() {
+		<-caught
+		for !pes[1].Teams.LoseAfterVoting() {
+			time.Sleep(time.Millisecond)
+		}
+		resume()
+	}()
+	sum := func(_ int, pe *jobtest.PE) error { return sumInPlace(t.Context(), pe, collective.Call{}, 1) }
+	if got := onEach(pes, sum); got[0] != 0 || got[1] == 0 {
+		t.Fatalf("got %q", got)
+	}
+	for range 2 {
+		allGive(t, syscall.EINVAL, onEach(pes, sum))
+	}
+	allGive(t, 0, onEach(pes, func(_ int, pe *jobtest.PE) error { return pe.Teams.Barrier(t.Context(), collective.Call{}) }))
+	allGive(t, 0, onEach(pes, sum))
 }

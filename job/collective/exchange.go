@@ -69,9 +69,9 @@ func (ts *Teams) exchange(ctx context.Context, c Call, dst, src rma.Place, n, st
 		aside.File, free = file, release
 		return getInto(op, aside)
 	})
-	p.finish = func(ctx context.Context, op *operation) error {
+	p.finish = func(op *operation) error {
 		op.overwrote.Store(true)
-		return ts.engine.Copy(ctx, ts.own(dst, 0), aside, count*n)
+		return ts.engine.Copy(op.abandoned, ts.own(dst, 0), aside, count*n)
 	}
 	return ts.run(ctx, c, p)
 }

@@ -24,16 +24,16 @@ type address struct {
 //
 //	the team's id
 //	generation (32 bits), number (24), step (8)
-//	digest (39 bits), timed (1), reason (24)
+//	digest (37 bits), parity (2), timed (1), reason (24)
 const (
 	numberMask = 1<<24 - 1
-	digestMask = 1<<39 - 1
+	digestMask = 1<<37 - 1
 	reasonMask = 1<<24 - 1
 	timedBit   = 1 << 24
 )
 
 func (n note) encode(team teamID) heap.Note {
-	words := heap.Note{uint64(team), uint64(n.generation)<<32 | uint64(n.number)<<8 | uint64(n.step), n.digest<<25 | uint64(n.reason)}
+	words := heap.Note{uint64(team), uint64(n.generation)<<32 | uint64(n.number)<<8 | uint64(n.step), n.digest<<27 | uint64(n.parity)<<25 | uint64(n.reason)}
 	if n.timed {
 		words[2] |= timedBit
 	}
@@ -43,7 +43,7 @@ func (n note) encode(team teamID) heap.Note {
 func decode(words heap.Note) (teamID, note) {
 	return teamID(words[0]), note{
 		address{uint32(words[1] >> 32), uint32(words[1]>>8) & numberMask, uint8(words[1])},
-		opinion{words[2] >> 25, words[2]&timedBit != 0, reason(words[2] & reasonMask)},
+		opinion{words[2] >> 27, words[2]&timedBit != 0, parity(words[2]>>25) & mixed, reason(words[2] & reasonMask)},
 	}
 }
 

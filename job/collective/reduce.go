@@ -40,8 +40,11 @@ func (ts *Teams) Reduce(ctx context.Context, c Call, how heap.Reduction, dst, sr
 		buffer := reduceBuffers.Get().(*reduceBuffer)
 		defer reduceBuffers.Put(buffer)
 		p.steps = append(p.steps, func(op *operation) error { return r.combine(op, buffer, 0, r.size) })
-		p.finish = func(ctx context.Context, _ *operation) error {
-			return r.dst.Write(ctx, buffer.result[:r.size], r.dst.Offset)
+		p.finish = func(op *operation) error {
+			if op.abandoned.Err() != nil {
+				return context.Cause(op.abandoned)
+			}
+			return r.dst.Write(op.abandoned, buffer.result[:r.size], r.dst.Offset)
 		}
 		return ts.run(ctx, c, p)
 	}

@@ -17,7 +17,7 @@ import (
 
 // Limits of one PE.
 const (
-	mostQueued = 1024 // collectives that wait their turn in one team
+	mostQueued = 1024 // collectives that are queued in one team
 	// MostTeams is how many different sets of members a PE can be in during its life. It must
 	// remember how far each has counted, which takes about 50 bytes.
 	MostTeams = 1 << 20
@@ -34,6 +34,7 @@ type team struct {
 	members []int
 	rank    int // of this PE among the members
 	private bool
+	parity  parity // only the operation that is running uses it
 
 	// Guarded by Teams.mu.
 	queue      []*operation // only the first may run
@@ -62,6 +63,7 @@ type generation struct {
 // count is how far a dormant team had got.
 type count struct {
 	generation uint32
+	parity     parity
 	next       uint64
 }
 
@@ -85,7 +87,7 @@ func (ts *Teams) teamLocked(members []int, private bool) (*team, error) {
 	if members == nil {
 		members = ts.net.Everyone()
 	}
-	t := &team{id: id, members: members, rank: slices.Index(members, ts.net.PE()), private: private}
+	t := &team{id: id, members: members, rank: slices.Index(members, ts.net.PE()), private: private, parity: ts.dormant[id].parity}
 	if t.rank < 0 {
 		return nil, errno.New(syscall.EINVAL, "pes: this is PE %d, which is not a member", ts.net.PE())
 	}
@@ -108,7 +110,7 @@ func (ts *Teams) retireIdleLocked() {
 		}
 		delete(ts.active, id)
 		if g != nil {
-			ts.dormant[id] = count{g.id, g.next}
+			ts.dormant[id] = count{g.id, t.parity, g.next}
 			ts.notes.drop(t, func(n note) bool { return n.precedes(g.address(g.next, 0)) })
 			g.end(nil)
 		}
@@ -139,7 +141,7 @@ func (ts *Teams) enqueue(c Call) (*operation, error) {
 	op := &operation{Teams: ts, call: c, team: t}
 	op.awaited.Store(-1)
 	if len(t.queue) > 0 {
-		op.turn = make(chan struct{})
+		op.ready = make(chan struct{})
 	}
 	t.queue = append(t.queue, op)
 	return op, nil
@@ -158,11 +160,11 @@ func (op *operation) leave() {
 
 // leaveUnstarted ends an operation that never got its number. If it was cancelled, it
 // still counts as a collective, since the other members cannot know that it did not start.
-func (op *operation) leaveUnstarted(cancelled context.Context, err error) error {
+func (op *operation) leaveUnstarted(err error) error {
 	op.mu.Lock()
 	defer op.mu.Unlock()
-	if cancelled.Err() != nil && errors.Is(err, context.Cause(cancelled)) {
-		why := op.reasonFor(cancelled)
+	if op.terminated.Err() != nil && errors.Is(err, context.Cause(op.terminated)) {
+		why := op.reasonToCancel()
 		op.skipped = failuresOf(1, why).followedBy(op.skipped)
 		err = why.cancellation()
 	} else {
@@ -184,7 +186,7 @@ func (op *operation) dequeueLocked() {
 	t.skipped = t.skipped.followedBy(op.skipped)
 	op.numberSkippedLaterLocked(t)
 	if len(t.queue) > 0 {
-		close(t.queue[0].turn)
+		close(t.queue[0].ready)
 	}
 }
 

@@ -135,7 +135,7 @@ func (f File) beginWrite(ctx context.Context) (*write, error) {
 
 func (f File) endWrite(w *write) { f.engine.order.untrack(w) }
 
-// Unordered returns the file for use in one step of an operation that has already waited its turn.
+// Unordered returns the file for use in one step of an operation that has already waited for earlier writes.
 func (f File) Unordered() File {
 	f.unordered = true
 	return f
