@@ -203,7 +203,7 @@ func TestAJobOnOneHostListensOnLoopbackOnly(t *testing.T) {
 func TestTheBinaryNeedsNoRDMALibrary(t *testing.T) {
 	must(t, cluster.Static.Build())
 	shell(t, shmPath, `ldd $WORK/bin/shmemfs | not grep -E 'verbs|rdmacm|pmix'
-		$WORK/static/shmemfs version | grep -F '(protocol 1; shm, tcp)'
+		$WORK/static/shmemfs version | grep -F '(protocol 2; shm, tcp)'
 		unshare -m bash -ec 'mount --bind /dev/null $(realpath /usr/lib/*/libibverbs.so.1)
 			shmemfs mount 127.0.0.1/job a -o size=1m; grep -q "libibverbs.*install" a/status; umount a'
 		shmemfs doctor > report; grep -E '^ok +passthrough' report`)

@@ -15,7 +15,7 @@ import (
 )
 
 // Protocol is the version of everything that PEs say to each other.
-const Protocol = 1
+const Protocol = 2
 
 // Terms are what every PE of a job must agree on.
 type Terms struct {

@@ -95,7 +95,7 @@ type operation struct {
 	fail       context.CancelCauseFunc
 
 	agreements uint8        // that it has begun
-	overwrote  atomic.Bool  // its input is no longer what the caller put there
+	overwrote  atomic.Bool  // it has written to its output, and so to any input that lies there
 	cancelled  atomic.Bool  // here or on another member, so nobody needs its notes
 	awaited    atomic.Int64 // the PE whose note is due, or -1
 
@@ -127,8 +127,8 @@ func (ts *Teams) run(ctx context.Context, c Call, p plan) error {
 	if err == nil {
 		return nil
 	}
-	if op.overwrote.Load() {
-		ts.spoiled.mark(p.input.overlap(p.output))
+	if buffer := p.input.overlap(p.output); op.overwrote.Load() && buffer.length > 0 {
+		ts.spoiled.mark(buffer)
 	}
 	return op.explain(err)
 }

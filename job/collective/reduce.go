@@ -1,7 +1,6 @@
 package collective
 
 import (
-	"bytes"
 	"context"
 	"slices"
 	"sync"
@@ -24,7 +23,6 @@ type reduction struct {
 	heap.Reduction
 	dst, src rma.Place
 	size     int64
-	inPlace  bool
 }
 
 // Reduce combines count elements at every member's src, and gives each the result at dst.
@@ -32,7 +30,6 @@ type reduction struct {
 func (ts *Teams) Reduce(ctx context.Context, c Call, how heap.Reduction, dst, src rma.Place, count int64) error {
 	r := &reduction{Reduction: how, dst: ts.own(dst, 0), src: ts.own(src, 0), size: count * how.Width}
 	p := plan{input: span{r.src, r.size}, output: span{r.dst, r.size}}
-	r.inPlace = p.input.overlap(p.output).length > 0
 
 	// In a small team with little data, each member reduces all of it, which saves an agreement.
 	const smallTeam = 4
@@ -50,7 +47,7 @@ func (ts *Teams) Reduce(ctx context.Context, c Call, how heap.Reduction, dst, sr
 	}
 
 	// Otherwise each member reduces one slice, and then gets the others' slices.
-	if r.inPlace && src.Offset != dst.Offset { // a member's result would overwrite another slice's input
+	if p.input.overlap(p.output).length > 0 && src.Offset != dst.Offset { // a member's result would overwrite another slice's input
 		r.src = r.dst
 		p.steps = append(p.steps, func(op *operation) error {
 			op.overwrote.Store(true)
@@ -81,7 +78,8 @@ func (r *reduction) reduceOwnSlice(op *operation) error {
 		if err := r.combine(op, buffer, start+off, n); err != nil {
 			return err
 		}
-		return r.store(op, buffer, start+off, n)
+		op.overwrote.Store(true)
+		return r.dst.Write(op.ctx, buffer.result[:n], r.dst.Offset+start+off)
 	})
 }
 
@@ -114,24 +112,6 @@ func (r *reduction) combine(op *operation, buffer *reduceBuffer, off, n int64) e
 	return nil
 }
 
-// store writes the buffer's result to dst. It notes the first store that changes the input,
-// since a failure spoils the input only after that.
-func (r *reduction) store(op *operation, buffer *reduceBuffer, off, n int64) error {
-	result := buffer.result[:n]
-	if r.inPlace && !op.overwrote.Load() {
-		old, err := r.dst.Read(op.ctx, buffer.operand[:n], r.dst.Offset+off)
-		if err != nil {
-			return err
-		}
-		defer old.Release()
-		if bytes.Equal(old.Data, result) {
-			return nil
-		}
-		op.overwrote.Store(true)
-	}
-	return r.dst.Write(op.ctx, result, r.dst.Offset+off)
-}
-
 func (r *reduction) getOtherSlices(op *operation) error {
 	_, longest := r.slice(op, 0)
 	return op.eachMember(longest, func(rank int) error {
@@ -139,9 +119,7 @@ func (r *reduction) getOtherSlices(op *operation) error {
 		if rank == op.team.rank || length == 0 {
 			return nil
 		}
-		if r.inPlace {
-			op.overwrote.Store(true)
-		}
+		op.overwrote.Store(true)
 		return op.engine.Copy(op.ctx, op.own(r.dst, start), op.at(op.team.members[rank], r.dst, start), length)
 	})
 }
