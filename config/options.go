@@ -152,7 +152,8 @@ func onOff(field func(*Options) *bool) func(*Options, string) error {
 
 func oneOf(field func(*Options) *string, choices ...string) func(*Options, string) error {
 	return func(o *Options, value string) error {
-		if *field(o) = strings.ToLower(value); !slices.Contains(choices, *field(o)) {
+		*field(o) = strings.ToLower(value)
+		if !slices.Contains(choices, *field(o)) {
 			return fmt.Errorf("it must be one of %s", strings.Join(choices, ", "))
 		}
 		return nil
@@ -165,11 +166,13 @@ func setSize(o *Options, value string) (err error) {
 }
 
 func setTransports(o *Options, value string) error {
-	if o.Transports = nil; strings.EqualFold(value, "auto") {
+	o.Transports = nil
+	if strings.EqualFold(value, "auto") {
 		return nil
 	}
 	for name := range strings.SplitSeq(strings.ToLower(value), "+") {
-		if name = strings.TrimSpace(name); !slices.Contains(AllTransports, name) {
+		name = strings.TrimSpace(name)
+		if !slices.Contains(AllTransports, name) {
 			return fmt.Errorf("it must be auto, or some of %s joined by +", strings.Join(AllTransports, ", "))
 		} else if !slices.Contains(o.Transports, name) {
 			o.Transports = append(o.Transports, name)
@@ -195,7 +198,8 @@ func setBacking(o *Options, value string) (err error) {
 }
 
 func setNUMA(o *Options, value string) error {
-	if o.NUMA = strings.ToLower(value); o.NUMA == "auto" || o.NUMA == "off" {
+	o.NUMA = strings.ToLower(value)
+	if o.NUMA == "auto" || o.NUMA == "off" {
 		return nil
 	}
 	node, err := parseNumber(value, 0, 1023)
@@ -207,7 +211,8 @@ func setNUMA(o *Options, value string) error {
 }
 
 func setLog(o *Options, value string) error {
-	if o.Log = strings.ToLower(value); o.Log == "syslog" || o.Log == "stderr" {
+	o.Log = strings.ToLower(value)
+	if o.Log == "syslog" || o.Log == "stderr" {
 		return nil
 	}
 	return path(func(o *Options) *string { return &o.Log })(o, value)

@@ -35,7 +35,8 @@ func ParseSource(text string) (Source, error) {
 				return bad("the port must be from 1 to 65535")
 			}
 		}
-		if s.Host = strings.Trim(s.Host, "[]"); s.Host == "" {
+		s.Host = strings.Trim(s.Host, "[]")
+		if s.Host == "" {
 			return bad("it has no host")
 		}
 	}

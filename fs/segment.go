@@ -127,7 +127,8 @@ func (f *segmentFile) prepare(ctx context.Context, off, n int64) (int64, error) 
 	if err := f.locks.Check(); err != nil || f.draft != nil {
 		return n, err
 	}
-	if n = min(n, f.store.Size()-off); n <= 0 {
+	n = min(n, f.store.Size()-off)
+	if n <= 0 {
 		return 0, syscall.ENOSPC
 	}
 	if !f.inAll && f.pipe == nil {
@@ -254,7 +255,8 @@ func (f *segmentFile) allocate(ctx context.Context, mode uint32, off, end int64)
 	default:
 		err = f.draft.Reserve(ctx, end)
 	}
-	if end = min(end, f.store.Size()); err == nil && off < end && (punches || mode&unix.FALLOC_FL_ZERO_RANGE != 0) {
+	end = min(end, f.store.Size())
+	if err == nil && off < end && (punches || mode&unix.FALLOC_FL_ZERO_RANGE != 0) {
 		err = f.store.Zero(ctx, off, end-off)
 	}
 	return err
@@ -275,7 +277,8 @@ var copyBuffers = sync.Pool{New: func() any { return new([fuseloop.LargestTransf
 // copyFrom may copy less than n, which lets signals in between the calls of a long copy.
 func (f *segmentFile) copyFrom(ctx context.Context, src *segmentFile, to, from, n int64) (_ int64, err error) {
 	const longest = 256 << 20
-	if n = min(n, src.store.Size()-from, longest); n <= 0 {
+	n = min(n, src.store.Size()-from, longest)
+	if n <= 0 {
 		return 0, nil
 	}
 	buffered := f.inAll || src.draft != nil

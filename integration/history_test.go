@@ -48,7 +48,8 @@ func (h *history) add(from int, r request, call int64, o outcome) {
 	e := event{from, r, o, call, h.now()}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.slowest = max(h.slowest, time.Duration(e.done-call)); !o.unknown || r.verb != "get" && r.verb != "fetch" {
+	h.slowest = max(h.slowest, time.Duration(e.done-call))
+	if !o.unknown || r.verb != "get" && r.verb != "fetch" {
 		h.events = append(h.events, e)
 	}
 }
@@ -103,7 +104,8 @@ func (h *history) fence() {
 		next := slices.IndexFunc(h.events[i:], func(e event) bool {
 			return !e.unknown && e.call > failed.done && e.from == failed.from && e.pe == failed.pe
 		})
-		if failed.done = math.MaxInt64; next >= 0 {
+		failed.done = math.MaxInt64
+		if next >= 0 {
 			failed.done = h.events[i+next].done
 		}
 	}

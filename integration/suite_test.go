@@ -13,7 +13,8 @@ import (
 // TestSuite runs each script of suite/ against three PEs, which start out clean.
 func TestSuite(t *testing.T) {
 	scripts, err := filepath.Glob(cluster.Work() + "/suite/test_*")
-	if must(t, err); len(scripts) == 0 {
+	must(t, err)
+	if len(scripts) == 0 {
 		t.Fatal("there are no scripts")
 	}
 	overEveryPath(t, func(t *testing.T, path cluster.Path) {

@@ -207,7 +207,8 @@ func firstToAnswer(me *Identity, hosts []string, port string, timeout time.Durat
 			_ = block.For(ctx, time.Duration(i)*25*time.Millisecond)
 			a := answer{host: host}
 			var socket net.Conn
-			if socket, a.err = new(net.Dialer).DialContext(ctx, "tcp", net.JoinHostPort(host, port)); a.err == nil {
+			socket, a.err = new(net.Dialer).DialContext(ctx, "tcp", net.JoinHostPort(host, port))
+			if a.err == nil {
 				context.AfterFunc(ctx, func() { _ = socket.Close() })
 				a.handout, a.err = rpc.Receive[handout](me.Client(socket))
 			}

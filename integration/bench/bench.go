@@ -81,7 +81,8 @@ func samples(output string) (labels []string, runs map[string][]sample) {
 		var s sample
 		if _, err := fmt.Sscanf(text, "sample %g %g", &s.time, &s.cpu); err == nil {
 			label := strings.Join(strings.Fields(text)[3:], " ")
-			if runs[label] = append(runs[label], s); len(runs[label]) == 1 {
+			runs[label] = append(runs[label], s)
+			if len(runs[label]) == 1 {
 				labels = append(labels, label)
 			}
 		}

@@ -91,14 +91,14 @@ func (b *bench) files() (rows []row) {
 	}
 	const touch = `timed 'dd if=$T/data of=$FILE bs=1M conv=notrunc status=none' 'fallocate -p -l 256M ${SOURCE/\/ptr/}'; cmp $T/data $SOURCE`
 	const vast = `export FILE=$M0/pe/1/heap SOURCE=$M1/ptr/self/heap SIZE=$((4 << 30)); python3 $P/fio.py read `
-	const spread = `timed 'cp $T/part $M0/all/x' 'head -c 64M $T/data > $T/part; rm -f $M0/all/x'; for m in $MOUNTS; do cmp $T/part $m/ptr/self/x; done`
+	const intoAll = `timed 'cp $T/part $M0/all/x' 'head -c 64M $T/data > $T/part; rm -f $M0/all/x'; for m in $MOUNTS; do cmp $T/part $m/ptr/self/x; done`
 	const eight = `timed 'for n in 1 2 3 4 5 6 7 8; do cp $T/part $T/copy$n; done' 'head -c 64M $T/data > $T/part; rm -f $T/copy?'; rm $T/copy?`
 	return append(rows,
 		fileRow("passthrough, first touch", workingSet, 0, touch, b.peer(shm), tmpfs),
 		fileRow("TCP, first touch", workingSet, 0, touch, b.peer(tcp), sftp),
 		row{work: "TCP, 1 MiB read of a 4 GiB heap", bytes: mib, contenders: []contender{b.inJob(tcp, 2, "size=4g", vast+"1048576"), renamed("a 256 MiB heap", b.peer(tcp)("python3 $P/fio.py read 1048576"))}},
-		row{work: "shm, `cp` of 64 MiB into `all/`, 8 PEs", bytes: 64 * mib, contenders: []contender{b.inJob(shm, 8, "", spread), b.program("8 `cp` on tmpfs", eight)}},
-		row{work: "TCP, `cp` of 64 MiB into `all/`, 8 PEs", bytes: 64 * mib, contenders: []contender{b.inJob(tcp, 8, "", spread)}},
+		row{work: "shm, `cp` of 64 MiB into `all/`, 8 PEs", bytes: 64 * mib, contenders: []contender{b.inJob(shm, 8, "", intoAll), b.program("8 `cp` on tmpfs", eight)}},
+		row{work: "TCP, `cp` of 64 MiB into `all/`, 8 PEs", bytes: 64 * mib, contenders: []contender{b.inJob(tcp, 8, "", intoAll)}},
 		row{work: "`shmemfs ctl fetch`", contenders: []contender{b.inJob(shm, 2, "", `timed 'shmemfs ctl -d $M0 fetch pe/1/heap 0 > /dev/null'`), b.program("`redis-cli get`", `serve redis; timed 'redis-cli get x > /dev/null'`)}},
 		row{work: "`shmemfs run -n 4 -- true`", contenders: []contender{b.program("shmemfs", `timed 'shmemfs run -n 4 -- true'`), b.program("`mpirun -n 4 true`", `timed 'mpirun.openmpi -n 4 true'`)}},
 	)
@@ -136,7 +136,8 @@ func (b *bench) operations() (string, error) {
 			return "", err
 		}
 		found, runs := samples(output)
-		if columns = append(columns, runs); labels == nil {
+		columns = append(columns, runs)
+		if labels == nil {
 			labels = found
 		}
 	}
@@ -144,7 +145,8 @@ func (b *bench) operations() (string, error) {
 	for _, label := range labels {
 		cells := []string{label}
 		for _, runs := range columns {
-			if cells = append(cells, "-"); runs[label] != nil {
+			cells = append(cells, "-")
+			if runs[label] != nil {
 				s := median(runs[label])
 				cells[len(cells)-1] = fmt.Sprintf("%s (%s)", seconds(s.time), seconds(s.cpu))
 			}

@@ -228,7 +228,8 @@ func (ts *Teams) currentLocked(t *team) *generation {
 	g := t.generation
 	ts.reviewLocked(g)
 	if g == nil || g.over || g.life.Err() != nil {
-		if g = ts.beginLocked(t); g == nil {
+		g = ts.beginLocked(t)
+		if g == nil {
 			return nil
 		}
 	}

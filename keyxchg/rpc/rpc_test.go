@@ -19,7 +19,8 @@ const block Method[int, int] = "block"
 func handlers() Handlers {
 	h := Handlers{}
 	block.Handle(h, func(ctx context.Context, n int) (int, error) {
-		if <-ctx.Done(); n < 0 {
+		<-ctx.Done()
+		if n < 0 {
 			return 0, ctx.Err()
 		}
 		return n, nil
@@ -36,7 +37,8 @@ func TestACancelledCallLearnsItsFate(t *testing.T) {
 		for in, want := range map[int]error{7: nil, -1: context.DeadlineExceeded} {
 			ctx, cancel := context.WithTimeout(t.Context(), time.Hour) // far beyond the timeout, so heartbeats must work
 			out, err := block.Call(ctx, client, in)
-			if cancel(); !errors.Is(err, want) || out != max(in, 0) {
+			cancel()
+			if !errors.Is(err, want) || out != max(in, 0) {
 				t.Errorf("%d gave %d, %v", in, out, err)
 			}
 		}
