@@ -24,7 +24,7 @@ func benchCommand() *cobra.Command {
 	peer := cmd.Flags().Int("pe", -1, "the `PE` to measure against (default the next one)")
 	each := cmd.Flags().Duration("time", 300*time.Millisecond, "the `time` to spend on each figure")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		dir, err := mount()
+		dir, err := mount.find()
 		if err != nil {
 			return err
 		}

@@ -13,23 +13,8 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
-	"shmemfs/fs"
 	"shmemfs/fs/ctl"
 )
-
-// mountFlag adds -d, and returns what finds the mount.
-func mountFlag(cmd *cobra.Command) func() (string, error) {
-	dir := cmd.Flags().StringP("dir", "d", "", "the mount's `directory` (default $SHMEMFS_DIR)")
-	return func() (string, error) {
-		if *dir == "" {
-			*dir = os.Getenv("SHMEMFS_DIR")
-		}
-		if *dir == "" {
-			return "", errors.New("name the mount with -d DIR or SHMEMFS_DIR")
-		}
-		return *dir, fs.CheckMount(*dir)
-	}
-}
 
 func ctlCommand() *cobra.Command {
 	cmd := &cobra.Command{
@@ -41,7 +26,7 @@ func ctlCommand() *cobra.Command {
 	cmd.Flags().SetInterspersed(false) // so that a value may be negative
 	mount := mountFlag(cmd)
 	cmd.RunE = func(_ *cobra.Command, args []string) error {
-		dir, err := mount()
+		dir, err := mount.find()
 		if err != nil {
 			return err
 		}

@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -31,7 +32,13 @@ func statusCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "status [-d DIR]", Short: "Show the PEs, how each is reached, and what is waited for", Args: cobra.NoArgs}
 	mount, asJSON := mountFlag(cmd), cmd.Flags().Bool("json", false, "print the status file")
 	cmd.RunE = func(*cobra.Command, []string) error {
-		dir, err := mount()
+		dir, err := mount.find()
+		if mounts, several := errors.AsType[severalMounts](err); several && !*asJSON {
+			dir, err = mounts.list(), nil
+			if dir == "" {
+				return nil
+			}
+		}
 		if err != nil {
 			return err
 		}

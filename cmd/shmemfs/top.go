@@ -24,7 +24,7 @@ func topCommand() *cobra.Command {
 	interval := cmd.Flags().DurationP("interval", "i", time.Second, "the `time` between updates")
 	count := cmd.Flags().IntP("count", "n", 0, "stop after this `number` of updates")
 	cmd.RunE = func(*cobra.Command, []string) error {
-		dir, err := mount()
+		dir, err := mount.find()
 		if err != nil {
 			return err
 		} else if *interval < 10*time.Millisecond {
