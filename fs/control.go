@@ -4,12 +4,14 @@ import (
 	"context"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
 	"shmemfs/fs/ctl"
 	"shmemfs/fs/fuseloop"
 	"shmemfs/internal/proc"
+	"shmemfs/job"
 )
 
 // control is an open ctl file. It ignores offsets. Its reads go through tree.ReadNow.
@@ -24,10 +26,21 @@ type control struct {
 	position atomic.Int64
 }
 
+func (t *tree) newControl(readable bool, opener proc.Thread) *control {
+	c := &control{tree: t, session: ctl.NewSession(t.job, t.options.Dir, readable), opener: opener}
+	c.session.OnFailure(func(f ctl.Failure) {
+		t.lines.add(job.FailedLine{Line: c.describe(f.Line, time.Now()), Cause: f.Cause})
+		if !readable {
+			t.lines.unread(f)
+		}
+	})
+	return c
+}
+
 func (c *control) write(ctx context.Context, in *fuse.WriteIn, data []byte) (int, error) {
 	c.tree.loop.AwaitReleases(ctx)
-	n, err := c.session.Write(ctx, data)
 	c.writer.Store(in.Pid)
+	n, err := c.session.Write(ctx, data)
 	c.position.Store(int64(in.Offset) + int64(n))
 	if c.size != nil {
 		c.size.keepAhead(c.tree.loop, in.NodeId, int64(in.Offset)+int64(n))
@@ -66,10 +79,13 @@ func (c *control) flush(ctx context.Context, in *fuse.FlushIn) error {
 }
 
 func (c *control) release() {
+	var err error
 	if c.session.Unfinished() {
-		if err := c.finishUnattended(); err != nil {
-			c.tree.options.Log.Warn("a last line with no newline failed", "error", err)
-		}
+		err = c.finishUnattended()
+	}
+	supervised := c.tree.lines.unread(c.session.UnreadFailures()...)
+	if err != nil && !supervised {
+		c.tree.options.Log.Warn("a last line with no newline failed", "error", err)
 	}
 }
 

@@ -7,7 +7,6 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"shmemfs/fs/ctl"
 	"shmemfs/internal/proc"
 	"shmemfs/job/rma"
 	"shmemfs/job/state"
@@ -82,7 +81,7 @@ func (t *tree) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.
 			// write, which would hold up a child that inherited the descriptor.
 			out.OpenFlags &^= fuse.FOPEN_NOFLUSH
 		}
-		c := &control{tree: t, session: ctl.NewSession(t.job, t.options.Dir, readable), opener: proc.Thread(in.Pid)}
+		c := t.newControl(readable, proc.Thread(in.Pid))
 		if readable {
 			c.size = &n.shared.size
 		}

@@ -5,6 +5,7 @@
 package fs
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -34,23 +35,30 @@ type Options struct {
 }
 
 // Mount is a file system that is being served.
-type Mount struct{ mount *fuseloop.Mount }
+type Mount struct {
+	mount *fuseloop.Mount
+	tree  *tree
+}
 
 // New mounts a job and serves it. A dead shmemfs mount at the directory is cleared away first.
 func New(j *job.Job, o Options) (*Mount, error) {
 	where := fuseloop.MountOptions{Source: o.Source, Dir: o.Dir, ReadOnly: o.ReadOnly, AllowOther: o.AllowOther, NoExec: o.NoExec}
 	t := newTree(j, o)
 	t.awaitRevocations()
+	j.DescribeLinesWith(t.ctlLines)
 	mount, err := fuseloop.NewMount(t, where, fuseloop.Options{Spin: o.Spin, Log: o.Log})
 	if err != nil {
 		return nil, err
 	}
 	j.RMA.AwaitClosesWith(mount.AwaitReleases)
-	return &Mount{mount}, nil
+	return &Mount{mount, t}, nil
 }
 
 // Done is closed when the file system has been unmounted.
 func (m *Mount) Done() <-chan struct{} { return m.mount.Life().Done() }
+
+// AwaitReleases blocks until the files that processes have closed have been released, or for about 500 ms.
+func (m *Mount) AwaitReleases(ctx context.Context) { m.mount.AwaitReleases(ctx) }
 
 // Detach takes the mount out of the directory tree and stops serving it, even if files are open.
 func (m *Mount) Detach() error { return m.mount.Detach() }

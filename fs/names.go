@@ -24,6 +24,9 @@ func (t *tree) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fu
 	if err != nil {
 		return t.status(err)
 	}
+	if draft != nil && in.Flags&(unix.O_ACCMODE|unix.O_TRUNC|unix.O_EXCL|unix.O_APPEND) == unix.O_WRONLY {
+		draft.OpenedLikeTruncate()
+	}
 	n := node{kind: allFile, pe: t.job.Peers.PE(), segment: segment, draft: draft}
 	n = t.enter(n, &out.EntryOut)
 	if err := t.openSegment(ctx, out.NodeId, n, in.Flags, &out.OpenOut); err != nil {

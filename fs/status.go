@@ -24,6 +24,7 @@ type Status struct {
 	PassthroughReason string            `json:"passthrough_reason,omitempty"`
 	Details           map[string]string `json:"details"`
 	Daemon            Daemon            `json:"daemon"`
+	Commands          *Commands         `json:"commands,omitempty"` // only under `run`
 }
 
 // Daemon is the process that serves a mount.
@@ -44,6 +45,9 @@ func (t *tree) statusText() []byte {
 	status.Daemon = Daemon{Pid: os.Getpid(), Goroutines: runtime.NumGoroutine(), Nodes: len(t.nodes), OpenFiles: len(t.handles)}
 	t.mu.RUnlock()
 	status.Daemon.Batches, status.Daemon.BatchedRequests = t.loop.Batches()
+	if supervisor := t.lines.supervisor.Load(); supervisor != nil {
+		status.Commands = new((*supervisor).Commands())
+	}
 	return asJSON(status)
 }
 

@@ -86,6 +86,7 @@ type tree struct {
 	started  time.Time
 	backings backings
 	races    [251]lookupRace
+	lines    lineRecord
 
 	noPassthrough string // why, or "" if there is passthrough
 

@@ -9,11 +9,12 @@ import (
 	"shmemfs/integration/cluster"
 )
 
-func TestRun(t *testing.T) {
-	const prelude = `run() { shmemfs run -o size=1m "$@"; }
+const runPrelude = `run() { shmemfs run -o size=1m "$@"; }
 		clean() { eventually nothing_left; eventually not pgrep -xf 'sleep 4242'; same "" $(find $TMPDIR -maxdepth 1 -name 'shmemfs-*'); }
 		started() { [[ $(ls | grep -c '^up') == $1 ]]; }
 		`
+
+func TestRun(t *testing.T) {
 	for name, script := range map[string]string{
 		"Environment": `same "0 3 0 0 1 3 1 1 2 3 2 2" $(run -n 3 bash -c 'echo $SHMEMFS_PE $SHMEMFS_NPES $SHMEMFS_LOCAL_PE $(< $SHMEMFS_DIR/my_pe)' | sort)
 			same 1 $(run printenv SHMEMFS_NPES); not test -e $XDG_CONFIG_HOME`,
@@ -65,7 +66,7 @@ func TestRun(t *testing.T) {
 			) done`,
 	} {
 		for _, path := range []cluster.Path{shmPath, userPath} {
-			t.Run(name+"/"+path.Name, func(t *testing.T) { shell(t, path, prelude+script+"\nclean") })
+			t.Run(name+"/"+path.Name, func(t *testing.T) { shell(t, path, runPrelude+script+"\nclean") })
 		}
 	}
 }
@@ -74,7 +75,7 @@ const openMPI = `export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=
 	OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_btl=self,vader OMPI_MCA_memory=^patcher UCX_TLS=self,sm
 `
 
-// underLauncher defines check, which takes a command that starts four tasks.
+// underLauncher defines check and survives_a_loss, which take a command that starts four tasks.
 const underLauncher = `check() {
 		"$@" shmemfs run -o size=1m -- $EXAMPLES/work-queue.sh 50 > out < /dev/null
 		same "$(seq -s ' ' 0 49)" $(awk '{ print $5 }' out | sort -n)
@@ -82,13 +83,22 @@ const underLauncher = `check() {
 		within 15000 fails "" "$@" shmemfs run -o size=1m bash -c '((SHMEMFS_PE != 2)) || exit 7; sleep 100' < /dev/null; same 7 $status
 		eventually nothing_left
 	}
+	survives_a_loss() {
+		"$@" shmemfs run -o size=1m --keep-going bash -ec 'echo barrier > $SHMEMFS_DIR/ctl; sleep 0.2; ((SHMEMFS_PE)) || kill -9 $PPID
+			sleep 1.5; echo barrier pes=1,2,3 > $SHMEMFS_DIR/ctl; echo $SHMEMFS_PE' > out 2> err < /dev/null || :
+		same "1 2 3" $(grep -x '[0-9]' out | sort); grep -q "PE 0 on .* is lost; the others go on" err
+		eventually nothing_left
+	}
 	`
 
 func TestLaunchers(t *testing.T) {
 	must(t, cluster.MakeHosts())
 	for name, script := range map[string]string{
-		"Hydra": `check mpiexec.hydra -n 4; not test -e $XDG_CONFIG_HOME`,
+		"Hydra": `check mpiexec.hydra -n 4; not test -e $XDG_CONFIG_HOME
+			restarts mpiexec.hydra -n 4 shmemfs run; keeps_going mpiexec.hydra -n 4 shmemfs run`,
 		"OpenMPI": openMPI + `check mpirun.openmpi -n 4; not test -e $XDG_CONFIG_HOME
+			restarts mpirun.openmpi -n 4 shmemfs run; keeps_going mpirun.openmpi -n 4 shmemfs run
+			survives_a_loss mpirun.openmpi --mca orte_abort_on_non_zero_status 0 -n 4
 			oshcc -o hello -x c - <<< '#include <mpi.h>
 				int main() { int n; MPI_Init(0, 0); MPI_Comm_size(MPI_COMM_WORLD, &n); MPI_Finalize(); return n != 2; }'
 			mpirun.openmpi -n 2 shmemfs run -o size=1m ./hello < /dev/null`,
@@ -104,6 +114,8 @@ func TestLaunchers(t *testing.T) {
 			check mpiexec.hydra -n 4 bash -c "$spread" spread`,
 		"Slurm": `. $SUITE/slurm.sh
 			for mpi in pmi2 pmix none; do check srun -O -N 2 -n 4 --mpi=$mpi; done
+			restarts srun -O -N 2 -n 4 --mpi=none shmemfs run; keeps_going srun -O -N 2 -n 4 --mpi=pmi2 shmemfs run
+			survives_a_loss srun -O -N 2 -n 4 --mpi=none
 			sbatch -W -O -N 2 -n 4 -o batch --wrap 'shmemfs run -o size=1m printenv SHMEMFS_NPES'; same 1 $(< batch)
 			same "2 2" $(srun -O -n 1 --mpi=pmix mpiexec.hydra -launcher fork -hosts localhost -n 2 shmemfs run -o size=1m printenv SHMEMFS_NPES)`,
 		// torchrun only sets these variables. Its master's name is 127.0.1.1 on that host, and its port is busy.
@@ -118,7 +130,7 @@ func TestLaunchers(t *testing.T) {
 				for pid in $(jobs -p); do wait $pid || result=$?; done
 				return $result
 			}
-			check torch
+			check torch; restarts torch shmemfs run; keeps_going torch shmemfs run
 			# Another job has taken the first port.
 			port=$(torch shmemfs run -o size=1m bash -c '((SHMEMFS_PE)) || ss -Hltnp | grep "pid=$PPID,"' | grep -oE '\*:[0-9]+')
 			shmemfs keygen other > /dev/null; nsenter --net=/run/netns/host0 shmemfs mount localhost:${port#*:}/other a -o size=1m,key=other,listen=::
@@ -128,7 +140,7 @@ func TestLaunchers(t *testing.T) {
 				JOB_COMPLETION_INDEX=$n nsenter --net=/run/netns/host$n shmemfs run --source 198.18.0.1/job -o npes=2,size=1m $EXAMPLES/ring.sh >> out & track
 			done; wait_all; same 2 $(grep -c hello out)`,
 	} {
-		t.Run(name, func(t *testing.T) { shell(t, shmPath, underLauncher+script) })
+		t.Run(name, func(t *testing.T) { shell(t, shmPath, underLauncher+survivesAKill+script) })
 	}
 }
 

@@ -9,6 +9,8 @@ import (
 
 	"shmemfs/job/collective"
 	"shmemfs/job/peer"
+	"shmemfs/job/rma/locks"
+	"shmemfs/job/state"
 	"shmemfs/keyxchg"
 	"shmemfs/keyxchg/rpc"
 )
@@ -17,10 +19,12 @@ import (
 type Contention struct {
 	Collectives []collective.Waiting `json:"collectives"`
 	Locks       []LockStatus         `json:"locks"`
-	Silent      []int                `json:"silent,omitempty"` // PEs that a survey did not hear from
+	LockWaiters []LockStatus         `json:"lock_waiters"` // for each file, in the order in which they came
+	Lines
+	Silent []int `json:"silent,omitempty"` // PEs that a survey did not hear from
 }
 
-// LockStatus is a lock that is held.
+// LockStatus is a lock that is held or waited for.
 type LockStatus struct {
 	File  string `json:"file"`
 	PE    int    `json:"pe"`
@@ -31,23 +35,30 @@ type LockStatus struct {
 	End   uint64 `json:"end"`
 }
 
-// contention is this PE's collectives, and the locks on its files.
+// contention is this PE's collectives and lines, and the locks on its files.
 func (j *Job) contention() Contention {
-	c := Contention{Collectives: j.Teams.Waiting(), Locks: []LockStatus{}}
+	c := Contention{Collectives: j.Teams.Waiting(), Locks: []LockStatus{}, LockWaiters: []LockStatus{}, Lines: j.ownLines()}
 	for _, s := range j.Catalogue.Segments() {
 		table := j.RMA.LockTable(s)
 		if table == nil {
 			continue
 		}
-		for _, l := range table.Held() {
-			kind := "fcntl"
-			if l.Flock {
-				kind = "flock"
-			}
-			c.Locks = append(c.Locks, LockStatus{j.RMA.File(j.Peers.PE(), s).String(), l.PE, l.Pid, kind, string(l.Mode), l.Start, min(l.End, uint64(max(s.Size()-1, 0)))})
-		}
+		c.Locks = append(c.Locks, j.describeLocks(s, table.Held())...)
+		c.LockWaiters = append(c.LockWaiters, j.describeLocks(s, table.Waiting())...)
 	}
 	return c
+}
+
+func (j *Job) describeLocks(s *state.Segment, list []locks.Lock) (described []LockStatus) {
+	file, last := j.RMA.File(j.Peers.PE(), s).String(), uint64(max(s.Size()-1, 0))
+	for _, l := range list {
+		kind := "fcntl"
+		if l.Flock {
+			kind = "flock"
+		}
+		described = append(described, LockStatus{file, l.PE, l.Pid, kind, string(l.Mode), l.Start, min(l.End, last)})
+	}
+	return described
 }
 
 // askContention takes the time that the PE has to answer for its subtree.
@@ -73,7 +84,9 @@ func (j *Job) Survey(ctx context.Context) Contention {
 		})
 	}
 	slices.Sort(c.Silent)
-	slices.SortStableFunc(c.Locks, func(a, b LockStatus) int { return strings.Compare(a.File, b.File) })
+	for _, list := range [][]LockStatus{c.Locks, c.LockWaiters} {
+		slices.SortStableFunc(list, func(a, b LockStatus) int { return strings.Compare(a.File, b.File) })
+	}
 	return c
 }
 
@@ -110,6 +123,8 @@ func (j *Job) surveyBelow(ctx context.Context, pe int, total Contention, patienc
 
 func (c *Contention) add(other Contention) {
 	c.Locks, c.Silent = append(c.Locks, other.Locks...), append(c.Silent, other.Silent...)
+	c.LockWaiters = append(c.LockWaiters, other.LockWaiters...)
+	c.Lines.add(other.Lines)
 	for _, w := range other.Collectives {
 		if i := slices.IndexFunc(c.Collectives, func(mine collective.Waiting) bool { return mine.Line == w.Line && slices.Equal(mine.PEs, w.PEs) }); i >= 0 {
 			c.Collectives[i].Arrived = append(c.Collectives[i].Arrived, w.Arrived...)

@@ -3,6 +3,9 @@
 package job
 
 import (
+	"context"
+	"sync/atomic"
+
 	"shmemfs/job/collective"
 	"shmemfs/job/files"
 	"shmemfs/job/peer"
@@ -18,7 +21,8 @@ type Job struct {
 	Files     *files.Store
 	Teams     *collective.Teams
 
-	aborts chan int
+	kept  keptFiles
+	lines atomic.Pointer[func() Lines]
 }
 
 // New makes a PE that can use its own memory, which it takes over. It reaches the others after Peers.Join.
@@ -35,11 +39,17 @@ func New(config peer.Config, memory state.Memory) (*Job, error) {
 	engine := rma.New(peers, catalogue, memory.Inbox)
 	j := &Job{
 		Peers: peers, Catalogue: catalogue, RMA: engine, Files: files.New(peers, catalogue, engine),
-		Teams: collective.New(peers, catalogue, engine, memory.Inbox), aborts: make(chan int, 1),
+		Teams: collective.New(peers, catalogue, engine, memory.Inbox),
 	}
-	peer.Handle(peers, abortJob, j.aborted)
+	peer.Handle(peers, keepFiles, j.kept.add)
 	peer.Handle(peers, askContention, j.survey)
 	return j, nil
+}
+
+// AwaitEveryone returns once every PE is up.
+func (j *Job) AwaitEveryone(ctx context.Context) error {
+	_, err := j.Peers.Await(ctx, j.Peers.Everyone()...)
+	return err
 }
 
 // Close leaves the job and frees everything. No other call may be in progress.

@@ -10,7 +10,6 @@ import (
 
 	"go.uber.org/goleak"
 
-	"shmemfs/internal/parallel"
 	"shmemfs/job/jobtest"
 	"shmemfs/job/peer"
 	"shmemfs/job/state"
@@ -47,12 +46,4 @@ func FuzzCalls(f *testing.F) {
 			t.Errorf("the heap has gone: %v", err)
 		}
 	})
-}
-
-func TestFinishingSucceedsThoughPEsLeaveAtOnce(t *testing.T) {
-	pes := jobtest.Start(t, 12, 8)
-	jobtest.Must(t, parallel.Each(len(pes), func(i int) error {
-		defer pes[i].Peers.Leave()
-		return pes[i].Finish(t.Context())
-	}))
 }

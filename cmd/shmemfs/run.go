@@ -25,12 +25,15 @@ func runCommand() *cobra.Command {
 	var source string
 	run := &supervise.Run{}
 	cmd := &cobra.Command{
-		Use:     "run [-n PES] [-o OPTIONS] -- COMMAND...",
+		Use:     "run [-n PES] [--restart N | --keep-going] [-o OPTIONS] -- COMMAND...",
 		Short:   "Run a command once for each PE of a new job, here or under a launcher",
 		Example: "  shmemfs run -n 4 -- ./ring.sh\n  srun shmemfs run -- ./ring.sh",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if len(args) == 0 {
 				return errors.New("usage: shmemfs run [-n PES] [-o OPTIONS] -- COMMAND [ARGUMENT]")
+			}
+			if run.Restarts < 0 {
+				return fmt.Errorf("--restart %d: it must be 0 or more", run.Restarts)
 			}
 			options, err := config.Load(cmd.Flags(), false)
 			if err != nil {
@@ -58,7 +61,10 @@ func runCommand() *cobra.Command {
 	flags.IntVarP(&count, "count", "n", 0, "start this `number` of PEs on this host (default one for each task of the launcher)")
 	flags.BoolVar(&run.Tag, "tag", false, "start each line of output with its PE")
 	flags.StringVar(&source, "source", "", "meet at this `HOST[:PORT]/JOB`, with the key file, whatever the launcher offers")
+	flags.IntVar(&run.Restarts, "restart", 0, "when a command fails, stop all and start them again, at most this `number` of times")
+	flags.BoolVar(&run.KeepGoing, "keep-going", false, "when a command fails, let the others finish")
 	cmd.MarkFlagsMutuallyExclusive("count", "source")
+	cmd.MarkFlagsMutuallyExclusive("restart", "keep-going")
 	return cmd
 }
 

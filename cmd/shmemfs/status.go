@@ -13,11 +13,14 @@ import (
 	"strconv"
 	"strings"
 	"text/tabwriter"
+	"time"
 
 	"github.com/spf13/cobra"
 
+	"shmemfs/cmd/shmemfs/internal/supervise"
 	"shmemfs/config/units"
 	"shmemfs/fs"
+	"shmemfs/job"
 )
 
 func readStatus(dir string) (status fs.Status, text []byte, err error) {
@@ -60,9 +63,7 @@ func table(w io.Writer, rows [][]string) {
 	columns := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	for _, row := range rows {
 		for i, cell := range row {
-			if strings.ContainsFunc(cell, func(r rune) bool { return !strconv.IsPrint(r) }) {
-				row[i] = strconv.Quote(cell)
-			}
+			row[i] = supervise.Printable(cell)
 		}
 		_, _ = fmt.Fprintln(columns, strings.Join(row, "\t"))
 	}
@@ -75,6 +76,9 @@ func printStatus(s fs.Status) {
 		passthrough = "off: " + s.PassthroughReason
 	}
 	rows := [][]string{{"job", s.Job}, {"pe", fmt.Sprintf("%d of %d", s.MyPE, s.NPEs)}, {"passthrough", passthrough}}
+	if s.Commands != nil && s.Commands.Restarts > 0 {
+		rows = append(rows, []string{"restarts", strconv.Itoa(s.Commands.Restarts)})
+	}
 	for _, name := range slices.Sorted(maps.Keys(s.Details)) {
 		rows = append(rows, []string{name, s.Details[name]})
 	}
@@ -97,24 +101,63 @@ func printContention(dir string, s fs.Status) error {
 	if err != nil {
 		return err
 	}
+	process := func(pid uint32, pe int) string { return fmt.Sprintf("pid %d on PE %d (%s)", pid, pe, s.PEs[pe].Host) }
+	age := func(line job.Line) string { return max(time.Since(line.Since), 0).Round(time.Second).String() }
 	var rows [][]string
-	if len(survey.Collectives) > 0 {
-		rows = append(rows, nil, []string{"COLLECTIVE", "MEMBERS", "WAITING FOR"})
+	heading := func(count int, columns ...string) {
+		if count > 0 {
+			rows = append(rows, nil, columns)
+		}
 	}
+
+	ended := endedCommands(s.Commands)
+	heading(len(ended), "COMMAND OF", "HAS ENDED")
+	rows = append(rows, ended...)
+	heading(len(survey.Collectives), "COLLECTIVE", "MEMBERS", "WAITING FOR")
 	for _, c := range survey.Collectives {
 		rows = append(rows, []string{c.Line, strconv.Itoa(c.Members), "PE " + ranges(c.WaitingFor)})
 	}
-	if len(survey.Locks) > 0 {
-		rows = append(rows, nil, []string{"LOCK ON", "KIND", "BYTES", "HELD BY"})
+	heading(len(survey.Blocked), "BLOCKED LINE", "WRITTEN BY", "FOR")
+	for _, l := range survey.Blocked {
+		rows = append(rows, []string{l.Text, process(l.Pid, l.PE), age(l)})
 	}
-	for _, l := range survey.Locks {
-		rows = append(rows, []string{l.File, l.Mode + " " + l.Kind, fmt.Sprintf("%d-%d", l.Start, l.End), fmt.Sprintf("pid %d on PE %d (%s)", l.Pid, l.PE, s.PEs[l.PE].Host)})
+	heading(len(survey.Locks)+len(survey.LockWaiters), "LOCK ON", "KIND", "BYTES", "HELD OR AWAITED")
+	first := len(rows)
+	for i, l := range slices.Concat(survey.Locks, survey.LockWaiters) {
+		role := "held by "
+		if i >= len(survey.Locks) {
+			role = "awaited by "
+		}
+		rows = append(rows, []string{l.File, l.Mode + " " + l.Kind, fmt.Sprintf("%d-%d", l.Start, l.End), role + process(l.Pid, l.PE)})
 	}
-	if len(survey.Silent) > 0 {
-		rows = append(rows, nil, []string{"No answer from PE " + ranges(survey.Silent)})
+	slices.SortStableFunc(rows[first:], func(a, b []string) int { return strings.Compare(a[0], b[0]) })
+	heading(len(survey.Unfinished), "UNFINISHED LINE", "AWAITS A NEWLINE FROM")
+	for _, l := range survey.Unfinished {
+		rows = append(rows, []string{l.Text, process(l.Pid, l.PE)})
 	}
+	heading(survey.Omitted, fmt.Sprintf("%d more blocked or unfinished lines are not shown", survey.Omitted))
+	heading(len(survey.Failed), "FAILED LINE", "WRITTEN BY", "TIMES", "LAST", "CAUSE")
+	for _, l := range survey.Failed {
+		rows = append(rows, []string{l.Text, process(l.Pid, l.PE), strconv.Itoa(l.Count), age(l.Line) + " ago", l.Cause})
+	}
+	heading(len(survey.Silent), "No answer from PE "+ranges(survey.Silent))
 	table(os.Stdout, rows)
 	return nil
+}
+
+// endedCommands gives a row for each way in which commands have ended. commands may be nil.
+func endedCommands(commands *fs.Commands) (rows [][]string) {
+	if commands == nil {
+		return nil
+	}
+	pes := map[string][]int{}
+	for _, c := range commands.Ended {
+		pes[c.How()] = append(pes[c.How()], c.PE)
+	}
+	for _, how := range slices.Sorted(maps.Keys(pes)) {
+		rows = append(rows, []string{"PE " + ranges(pes[how]), "it " + how})
+	}
+	return rows
 }
 
 // ranges writes rising numbers as 0-3,8.

@@ -24,9 +24,10 @@ const (
 
 // Session is one open description of ctl.
 type Session struct {
-	job     *job.Job
-	dir     string
-	replies replies
+	job      *job.Job
+	dir      string
+	replies  replies
+	activity activity
 
 	mu      sync.Mutex // held while lines run
 	fence   *rma.Fence
@@ -36,6 +37,7 @@ type Session struct {
 	batch   batch
 	split   []string
 	fields  fields
+	line    string // the last that was parsed
 }
 
 // failure remembers the last write if it failed. Clients send a failed write again,
@@ -45,6 +47,8 @@ type failure struct {
 	done int    // how much of that ran
 	end  int    // where the line that failed ends
 	err  error  // set if that line must not run again either
+
+	described Failure
 }
 
 // finalError is the failure of a line that must not be tried again unless its writer asks for that.
@@ -80,6 +84,12 @@ func (s *Session) Write(ctx context.Context, data []byte) (int, error) {
 		err = finalError{errno.New(syscall.ECANCELED, "its writer stopped waiting, and it may have taken effect")}
 	}
 	s.cutOff = err != nil
+	var described Failure
+	if err != nil && done == 0 {
+		described = failureOf(string(s.partial)+string(data[:end]), err)
+	} else if err != nil {
+		described = failureOf(string(data[done:end]), err)
+	}
 	if done > 0 {
 		s.partial = s.partial[:0]
 	}
@@ -92,11 +102,12 @@ func (s *Session) Write(ctx context.Context, data []byte) (int, error) {
 	case errno.Of(err) == syscall.EINTR:
 		return 0, err
 	}
-	s.failed = failure{sent: bytes.Clone(data), done: done, end: end}
+	s.failed = failure{sent: bytes.Clone(data), done: done, end: end, described: described}
 	if isFinal(err) {
 		s.failed.err = err
 	}
 	s.replies.fail(err)
+	s.noteFailure(described)
 	return 0, err
 }
 
@@ -123,6 +134,7 @@ func (s *Session) skipResent(data []byte) (start int, _ error) {
 	s.failed = previous
 	s.failed.sent = bytes.Clone(data)
 	s.replies.fail(fmt.Errorf("not run again, and to repeat it, write a blank line first: %w", previous.err))
+	s.noteFailure(previous.described)
 	return 0, previous.err
 }
 
@@ -170,7 +182,8 @@ func (s *Session) parse(line []byte, whole bool) (c command, isCommand bool, err
 		return c, false, errno.New(syscall.EINVAL, "there is a carriage return within the line: end lines with LF or CRLF")
 	}
 	s.fields = fields{job: s.job, dir: s.dir, rest: s.split}
-	s.fields.split(string(line))
+	s.line = string(line)
+	s.fields.split(s.line)
 	if s.fields.verb == "" {
 		return c, false, nil
 	}
@@ -190,6 +203,10 @@ func (s *Session) runBatch(ctx context.Context) error {
 		return nil
 	}
 	defer b.reset()
+	if b.verb == "wait" { // it runs as soon as it has been parsed
+		s.activity.beginWait(s.line)
+		defer s.activity.endWait()
+	}
 	isCollective := b.first.collective != nil
 	if ctx.Err() != nil && !isCollective { // a collective counts even if it is cancelled at once
 		return fmt.Errorf("%s: %w", b.verb, context.Cause(ctx))

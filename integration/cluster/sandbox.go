@@ -27,6 +27,8 @@ func Root() string { return os.Getenv("CLUSTER_ROOT") }
 // outlast it or reach another host. bash stays as its init, to reap daemons.
 const setUp = `set -e
 ip link set lo up
+# Hide the private copies of the host's own mounts, which shmemfs status would find.
+findmnt -ln -t fuse.shmemfs -o TARGET | while read -r dir; do umount -lci "$dir" || :; done
 mount -t tmpfs -o mode=755 tmpfs /run
 mount -t tmpfs -o mode=755 tmpfs "$CLUSTER_WORK/private"
 cd "$CLUSTER_WORK/private"

@@ -21,7 +21,7 @@ PartitionName=all Nodes=ALL Default=YES
 CONF
 (umask 077; head -c 128 /dev/urandom >$state/munge.key)
 daemon() { "$@" >>$state/log 2>&1 & daemons+=($!); disown; }
-trap 'kill ${daemons[@]}; unmount_all' EXIT
+trap 'kill ${daemons[@]}; for pid in ${daemons[@]}; do eventually gone $pid; done; unmount_all' EXIT
 daemon munged -F -f --socket=$state/munge.sock --key-file=$state/munge.key --pid-file=$state/munge.pid --seed-file=$state/munge.seed
 eventually test -S $state/munge.sock
 daemon slurmctld -D

@@ -119,6 +119,9 @@ const signalPatience = 2 * time.Second
 func (op *operation) cancel() {
 	g, why := op.generation, op.reasonToCancel()
 	op.mu.Lock()
+	if why.code() == syscall.ECANCELED {
+		op.signalled = time.Now()
+	}
 	undecided := op.askLocked(op.team, g, reasonUpTo{op.number, why})
 	op.mu.Unlock()
 	if !undecided {
@@ -203,7 +206,6 @@ func (ts *Teams) numberSkippedLaterLocked(t *team) {
 // news is all that a PE knows of a generation's cancellations.
 type news struct {
 	Members    []int // nil for every PE
-	Private    bool
 	Generation uint32
 	Failed     failures
 	Asked      reasonUpTo
@@ -226,7 +228,7 @@ func (ts *Teams) announceLocked(t *team, g *generation) {
 }
 
 func (ts *Teams) tell(t *team, g *generation, to keyxchg.Member) {
-	n := news{Private: t.private, Generation: g.id}
+	n := news{Generation: g.id}
 	if len(t.members) < ts.net.NPEs() {
 		n.Members = t.members
 	}
@@ -252,7 +254,7 @@ func (ts *Teams) hearNews(_ context.Context, n news) (none rpc.None, _ error) {
 	}
 	ts.mu.Lock()
 	defer ts.mu.Unlock()
-	t, err := ts.teamLocked(n.Members, n.Private)
+	t, err := ts.teamLocked(n.Members)
 	if err != nil {
 		return none, err
 	}

@@ -26,6 +26,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"shmemfs/heap"
 	"shmemfs/internal/block"
@@ -40,7 +41,6 @@ import (
 type Call struct {
 	Line    string // the same on every member that agrees
 	Members []int  // in order, this PE among them; nil for every PE
-	Private bool   // for the daemons themselves, and numbered apart from the users' lines
 	// Timed says that the context has a time limit. A barrier then takes a second agreement,
 	// so that it can fail on time even while another member's daemon is silent.
 	Timed bool
@@ -59,13 +59,18 @@ type Teams struct {
 	mu      sync.Mutex
 	active  map[teamID]*team
 	dormant map[teamID]count // all that is kept of a team that is not in use
+
+	ended     map[int]bool // the PEs whose commands have ended
+	restarts  uint32       // of the commands; it is part of each generation's id
+	signalled time.Time
 }
 
 // New makes a PE's teams, and has the network answer their calls.
 func New(net *peer.Network, catalogue *state.Catalogue, engine *rma.Engine, inbox *heap.Inbox) *Teams {
-	ts := &Teams{net: net, engine: engine, inbox: catalogue.Inbox, active: map[teamID]*team{}, dormant: map[teamID]count{}}
+	ts := &Teams{net: net, engine: engine, inbox: catalogue.Inbox, active: map[teamID]*team{}, dormant: map[teamID]count{}, ended: map[int]bool{}}
 	ts.notes = notes{inbox: inbox, early: map[source][]note{}}
 	peer.Handle(net, tellNews, ts.hearNews)
+	peer.Handle(net, hasStarted, ts.answerHasStarted)
 	net.Go(ts.followRoster)
 	return ts
 }
@@ -140,14 +145,24 @@ func (op *operation) start() error {
 			return err
 		}
 	}
-	return op.withGeneration(op.terminated, op.team, func(g *generation) {
+	var refused error
+	err := op.withGeneration(op.terminated, op.team, func(g *generation) {
+		if op.ended[op.net.PE()] {
+			refused = commandEnded(op.net.PE())
+			return
+		}
+		if op.team.outdated {
+			op.team.parity, op.team.outdated = 0, false
+		}
 		op.generation, op.number = g, g.next
 		op.ctx, op.fail = context.WithCancelCause(g.life)
 		g.next++
 		if op.number <= g.failed.Last {
 			op.fail(g.failed.causeOf(op.number).cancellation())
 		}
+		op.askEndedLocked(op.endedMembersLocked())
 	})
+	return cmp.Or(err, refused)
 }
 
 var (

@@ -17,13 +17,13 @@ type Waiting struct {
 	WaitingFor []int `json:"waiting_for"`
 }
 
-// Waiting lists the users' collectives that this PE is in.
+// Waiting lists the collectives that this PE is in.
 func (ts *Teams) Waiting() []Waiting {
 	ts.mu.Lock()
 	defer ts.mu.Unlock()
 	all := []Waiting{}
 	for _, t := range ts.active {
-		if len(t.queue) == 0 || t.private {
+		if len(t.queue) == 0 {
 			continue
 		}
 		op := t.queue[0]

@@ -32,8 +32,7 @@ type teamID uint64
 type team struct {
 	id      teamID
 	members []int
-	rank    int // of this PE among the members
-	private bool
+	rank    int    // of this PE among the members
 	parity  parity // only the operation that is running uses it
 
 	// Guarded by Teams.mu.
@@ -42,6 +41,7 @@ type team struct {
 	skipped    failures     // cancelled before they could be given numbers
 	helpers    int          // goroutines that work for the team in the background
 	numbering  bool         // one of those is waiting to give the skipped their numbers
+	outdated   bool         // the commands have restarted, so the next operation must forget the parity
 }
 
 // generation is a stretch of a team's life in which no member was lost. Its id is a hash of
@@ -68,15 +68,12 @@ type count struct {
 }
 
 // teamLocked finds or makes the team of those members.
-func (ts *Teams) teamLocked(members []int, private bool) (*team, error) {
+func (ts *Teams) teamLocked(members []int) (*team, error) {
 	if len(members) == ts.net.NPEs() {
 		members = nil
 	}
 	hash := fnv.New64a()
 	var text [8]byte
-	if private {
-		_, _ = hash.Write(text[:1])
-	}
 	for _, pe := range members {
 		_, _ = hash.Write(binary.LittleEndian.AppendUint32(text[:0], uint32(pe)))
 	}
@@ -87,7 +84,7 @@ func (ts *Teams) teamLocked(members []int, private bool) (*team, error) {
 	if members == nil {
 		members = ts.net.Everyone()
 	}
-	t := &team{id: id, members: members, rank: slices.Index(members, ts.net.PE()), private: private, parity: ts.dormant[id].parity}
+	t := &team{id: id, members: members, rank: slices.Index(members, ts.net.PE()), parity: ts.dormant[id].parity}
 	if t.rank < 0 {
 		return nil, errno.New(syscall.EINVAL, "pes: this is PE %d, which is not a member", ts.net.PE())
 	}
@@ -110,7 +107,9 @@ func (ts *Teams) retireIdleLocked() {
 		}
 		delete(ts.active, id)
 		if g != nil {
-			ts.dormant[id] = count{g.id, t.parity, g.next}
+			if !t.outdated {
+				ts.dormant[id] = count{g.id, t.parity, g.next}
+			}
 			ts.notes.drop(t, func(n note) bool { return n.precedes(g.address(g.next, 0)) })
 			g.end(nil)
 		}
@@ -131,7 +130,7 @@ func (ts *Teams) helpLocked(t *team, work func()) {
 func (ts *Teams) enqueue(c Call) (*operation, error) {
 	ts.mu.Lock()
 	defer ts.mu.Unlock()
-	t, err := ts.teamLocked(c.Members, c.Private)
+	t, err := ts.teamLocked(c.Members)
 	if err != nil {
 		return nil, err
 	}
@@ -244,6 +243,7 @@ func (ts *Teams) currentLocked(t *team) *generation {
 func (ts *Teams) beginLocked(t *team) *generation {
 	g := &generation{next: 1, checked: ts.net.Changed(), members: make([]keyxchg.Member, len(t.members))}
 	hash := fnv.New32a()
+	_ = binary.Write(hash, binary.LittleEndian, ts.restarts)
 	for i, pe := range t.members {
 		g.members[i] = ts.net.Member(pe)
 		if g.members[i].State != keyxchg.Up {

@@ -22,6 +22,7 @@ type Draft struct {
 
 	mu        sync.Mutex
 	segment   *state.Segment
+	kind      kind
 	published int64 // the size that the other PEs know
 	reserved  int64
 	unsent    []heap.Span
@@ -36,11 +37,12 @@ type Store struct {
 	net       *peer.Network
 	catalogue *state.Catalogue
 	engine    *rma.Engine
+	made      made
 }
 
 // New makes a store.
 func New(net *peer.Network, catalogue *state.Catalogue, engine *rma.Engine) *Store {
-	return &Store{net, catalogue, engine}
+	return &Store{net: net, catalogue: catalogue, engine: engine}
 }
 
 // Create gives every PE an empty segment, which the caller may fill through the draft.
@@ -50,6 +52,7 @@ func (st *Store) Create(ctx context.Context, name string, existing state.Existin
 	if err != nil || !isNew {
 		return s, nil, err
 	}
+	st.made.add(s)
 	return s, &Draft{store: st, segment: s}, nil
 }
 
@@ -79,6 +82,7 @@ func (d *Draft) withMemory(use func(*heap.Segment) error) error {
 func (d *Draft) Write(ctx context.Context, data []byte, off int64) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	d.noteChangeLocked(false)
 	return d.write(ctx, data, off)
 }
 
@@ -174,6 +178,9 @@ func (d *Draft) resize(ctx context.Context, c state.Growth) error {
 func (d *Draft) Truncate(ctx context.Context, size int64) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	if size > 0 {
+		d.noteChangeLocked(true)
+	}
 	if size < d.Size() {
 		if err := d.restart(ctx, size); err != nil {
 			return err
@@ -203,6 +210,9 @@ func (d *Draft) restart(ctx context.Context, keep int64) error {
 	}
 	d.segment, d.published, d.reserved, d.unsent = s, 0, 0, nil
 	d.size.Store(0)
+	if d.kind == file {
+		d.store.made.markFile(s)
+	}
 	const piece = 1 << 20
 	buffer := make([]byte, piece)
 	for off := int64(0); off < keep; off += piece {
@@ -265,6 +275,8 @@ func (st *Store) send(ctx context.Context, s *state.Segment, spans []heap.Span) 
 
 // Close sends what is left, and fixes the segment's size.
 func (d *Draft) Close() error {
+	d.store.made.closing.RLock()
+	defer d.store.made.closing.RUnlock()
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if err := d.sync(d.store.net.Life()); err != nil {

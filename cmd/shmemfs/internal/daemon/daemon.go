@@ -33,6 +33,9 @@ type Spec struct {
 	LocalPE    int
 }
 
+// HasBacking reports whether the heap is a file or a System V segment that the user named.
+func (s Spec) HasBacking() bool { return s.Backing != "" || s.SysV != config.Unset }
+
 // PE is a mounted PE.
 type PE struct {
 	Job   *job.Job

@@ -6,7 +6,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"shmemfs/config"
 	"shmemfs/config/units"
 	"shmemfs/heap"
 	"shmemfs/internal/locality"
@@ -29,7 +28,7 @@ func (p *PE) makeMemory(rails []rdma.Choice) (m state.Memory, err error) {
 	if err != nil {
 		return m, err
 	}
-	if p.spec.Backing != "" || p.spec.SysV != config.Unset {
+	if p.spec.HasBacking() {
 		m.Heap, err = p.openBacking(m.Inbox)
 	} else {
 		m.Heap, err = p.newHeap(m)

@@ -29,17 +29,27 @@ const ServeCommand = "serve"
 type orders struct {
 	Spec    daemon.Spec
 	Command bool // the process's arguments end with one to run
+	Policy  Policy
 }
 
 // report is news from a PE's process: that it is mounted, why it failed, or that it has ended.
 type report struct {
 	Warnings []string
 	Problem  string
+
+	// The rest are for `run`.
+	Messages []message
+	Started  bool   // every PE has joined. From then on the PEs end the job among themselves
+	Loss     string // says that LostPE is lost
+	LostPE   int
 	// Last says that the command has ended and the mount is gone. Status is then the job's exit status.
 	// A process that ends without saying so was killed, or has crashed.
 	Last   bool
 	Status int
 }
+
+// message is a line for standard error. PEs mostly fail alike, so only the first with each Topic is printed.
+type message struct{ Text, Topic string }
 
 // socketVariable tells a PE's process which of its descriptors is the socket to its parent.
 const socketVariable = "SHMEMFS_SERVE_FD"
@@ -49,6 +59,8 @@ type child struct {
 	*exec.Cmd
 	socket   *os.File
 	childEnd *os.File // of the socket; the parent has it only until the process starts
+
+	dismissed bool
 }
 
 // newChild shows the source and the directory in the arguments, for ps. Secrets go by the socket.
@@ -78,6 +90,10 @@ func (c *child) start() error {
 
 // dismiss asks the process to end. It closes only one direction of the socket, so the last reports still arrive.
 func (c *child) dismiss() {
+	if c.dismissed {
+		return
+	}
+	c.dismissed = true
 	if raw, err := c.socket.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_WR) })
 	}
@@ -131,11 +147,12 @@ func Serve(args []string) int {
 		_, _ = io.Copy(io.Discard, parent)
 		cancel()
 	}()
-	tell := func(r report) { _ = rpc.Send(parent, r) } // a parent that has gone needs no news
+	// A file's writes do not overlap, so any goroutine may call this. A parent that has gone needs no news.
+	tell := func(r report) { _ = rpc.Send(parent, r) }
 	if o.Command {
 		// If `run` is killed, the pipe of the log breaks. That must not kill this process before it has unmounted.
 		signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
-		status := runTask(orphaned, o.Spec, args[2:], tell)
+		status := runTask(orphaned, o, args[2:], tell)
 		tell(report{Last: true, Status: status})
 		return status
 	}

@@ -23,6 +23,13 @@ type Run struct {
 	Specs   []daemon.Spec // with no Dir
 	Command []string
 	Tag     bool // start each line of output with the PE's number
+	Policy
+}
+
+// Policy says what happens when a command fails. By default the others are stopped, and the job fails.
+type Policy struct {
+	Restarts  int  // how many times all the commands are started again
+	KeepGoing bool // the others may finish, even after a PE is lost
 }
 
 // readerPatience is how long the reader of the output is waited for, after a signal that should end `run`.
@@ -33,22 +40,23 @@ type runner struct {
 	Run
 	inherited []*os.File
 	output    *output
-	children  []*child
+	children  map[int]*child // by PE
 	events    chan event
 
 	running  int             // the PEs that have not ended
 	status   int             // of the first failure
 	signal   int             // the status that stands for the first ending signal, or 0
-	said     map[string]bool // PEs mostly fail alike, so no message is repeated
+	said     map[string]bool // the topics of the messages so far
 	lastSaid chan struct{}   // closed once the latest message has gone to the output
 }
 
 // event is news of one PE's process.
 type event struct {
-	messages []string
-	status   int  // not 0 if it has failed
-	died     bool // it was killed, or has crashed
-	ended    bool // the process, its commands and its mount are gone
+	report
+	pe      int
+	started bool // it has reported Started
+	died    bool // it was killed, or has crashed
+	gone    bool // and so are its commands and its mount
 }
 
 // Wait runs the command on each PE, and returns the job's exit status.
@@ -56,7 +64,7 @@ func (run Run) Wait() int {
 	signals := notifyForwarded()
 	// A closed pipe must give an error, not kill this process before it has cleaned up.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
-	r := &runner{Run: run, events: make(chan event), said: map[string]bool{}}
+	r := &runner{Run: run, children: map[int]*child{}, events: make(chan event), said: map[string]bool{}}
 	var written <-chan struct{}
 	r.output, written = newOutput()
 	if err := r.startAll(); err != nil {
@@ -85,18 +93,54 @@ func (r *runner) awaitPEs(signals <-chan os.Signal) {
 		case err := <-r.output.failures:
 			r.outputFailed(err, r.say)
 		case e := <-r.events:
-			if e.died && r.signal != 0 { // a process that has only just started is killed by the forwarded signal
-				e = event{status: r.signal}
-			}
-			for _, message := range e.messages {
-				r.say(message)
-			}
-			r.fail(e.status)
-			if e.ended {
-				r.running--
-			}
+			r.handle(e)
 		}
 	}
+}
+
+func (r *runner) handle(e event) {
+	for _, text := range append(e.Warnings, e.Problem) {
+		r.say(text)
+	}
+	for _, m := range e.Messages {
+		r.sayAbout(m.Topic, m.Text)
+	}
+	if e.Loss != "" && !r.children[e.pe].dismissed { // or else this process has caused the loss, or has explained it
+		r.sayAbout(lossTopic(e.LostPE), e.Loss)
+		if lost := r.children[e.LostPE]; lost != nil { // it may be only stopped, and would then never end
+			lost.dismiss()
+		}
+	}
+	switch {
+	case e.died && !e.started && r.signal != 0: // the forwarded signal came before it could catch any
+		r.fail(r.signal)
+	case e.died:
+		r.sayAbout(lossTopic(e.pe), fmt.Sprintf("the process of PE %d died%s", e.pe, r.afterLoss()))
+		r.status = cmp.Or(r.status, StatusFailed)
+		if !r.KeepGoing || !e.started {
+			r.fail(StatusFailed)
+		}
+	case e.Last && e.started:
+		r.status = cmp.Or(r.status, e.Status)
+	case e.Last:
+		r.fail(e.Status)
+	}
+	if e.gone {
+		r.running--
+	}
+}
+
+func lossTopic(pe int) string { return fmt.Sprint("the loss of PE ", pe) }
+
+// afterLoss ends a sentence that says that a PE is lost.
+func (p Policy) afterLoss() string {
+	switch {
+	case p.KeepGoing:
+		return "; the others go on"
+	case p.Restarts > 0:
+		return "; its memory is gone, so the job cannot restart"
+	}
+	return ""
 }
 
 // awaitOutput waits until the PEs' last output is written, or for readerPatience after an ending signal.
@@ -154,11 +198,14 @@ func (r *runner) outputDropped() {
 }
 
 // say prints a message after those before it, without waiting for the reader.
-func (r *runner) say(message string) {
-	if message == "" || r.said[message] {
+func (r *runner) say(message string) { r.sayAbout(message, message) }
+
+// sayAbout is say, unless something has been said on that topic already.
+func (r *runner) sayAbout(topic, message string) {
+	if message == "" || r.said[topic] {
 		return
 	}
-	r.said[message] = true
+	r.said[topic] = true
 	previous, sent := r.lastSaid, make(chan struct{})
 	r.lastSaid = sent
 	r.output.sources.Go(func() {
@@ -198,12 +245,9 @@ func (r *runner) forward(s os.Signal) {
 	}
 }
 
-// fail ends the job, if status is its first failure.
+// fail ends the job. status is its exit status, unless it has failed already.
 func (r *runner) fail(status int) {
-	if status == 0 || r.status != 0 {
-		return
-	}
-	r.status = status
+	r.status = cmp.Or(r.status, status)
 	for _, c := range r.children {
 		c.dismiss()
 	}
@@ -227,7 +271,7 @@ func (r *runner) startAll() error {
 		if err != nil {
 			return err
 		}
-		r.children = append(r.children, c)
+		r.children[spec.PE] = c
 		r.running++
 		go r.watch(c, spec)
 	}
@@ -235,7 +279,7 @@ func (r *runner) startAll() error {
 }
 
 func (r *runner) start(spec daemon.Spec) (*child, error) {
-	c, err := newChild(orders{Spec: spec, Command: true}, r.Command, r.inherited)
+	c, err := newChild(orders{Spec: spec, Command: true, Policy: r.Policy}, r.Command, r.inherited)
 	if err != nil {
 		return nil, err
 	}
@@ -262,30 +306,32 @@ func (r *runner) start(spec daemon.Spec) (*child, error) {
 
 // watch turns the life of a PE's process into events.
 func (r *runner) watch(c *child, spec daemon.Spec) {
-	var news report
-	for !news.Last {
-		var err error
-		news, err = rpc.Receive[report](c.socket)
+	for started := false; ; {
+		news, err := rpc.Receive[report](c.socket)
 		if err != nil {
-			r.events <- event{messages: []string{fmt.Sprintf("the process of PE %d died", spec.PE)}, status: StatusFailed, died: true}
-			r.events <- event{messages: clearUpAfter(c, spec.Dir), ended: true}
+			r.events <- event{pe: spec.PE, started: started, died: true}
+			r.events <- event{report: report{Problem: clearUpAfter(c, spec.Dir)}, gone: true}
 			return
 		}
-		r.events <- event{messages: append(news.Warnings, news.Problem), status: news.Status}
+		started = started || news.Started
+		r.events <- event{report: news, pe: spec.PE, started: started}
+		if news.Last {
+			_ = c.Wait() // the report had its status
+			r.events <- event{gone: true}
+			return
+		}
 	}
-	_ = c.Wait() // its last report had its status
-	r.events <- event{ended: true}
 }
 
-// clearUpAfter removes the commands and the mount that a killed PE has left, and returns what went wrong.
-func clearUpAfter(c *child, dir string) (problems []string) {
+// clearUpAfter removes the commands and the mount that a killed PE has left. It says what went wrong, if anything.
+func clearUpAfter(c *child, dir string) (problem string) {
 	// The process is reaped last, so that its id, which is also its session's, cannot be reused meanwhile.
 	_ = unix.Waitid(unix.P_PID, c.Process.Pid, nil, unix.WEXITED|unix.WNOWAIT, nil)
 	defer func() { _ = c.Wait() }()
-	endSession(c.Process.Pid, true)
+	endProcesses(func() []int { return session(c.Process.Pid) }, true)
 	if err := fuseloop.ClearDead(dir); err != nil {
-		problems = append(problems, err.Error())
+		return err.Error()
 	}
 	_ = os.Remove(dir)
-	return problems
+	return ""
 }
