@@ -1,6 +1,7 @@
 package fs
 
 import (
+	"cmp"
 	"sync"
 	"time"
 
@@ -30,12 +31,13 @@ type lookupRace struct {
 	unused     int // nodes given out since one was last used
 	lastCaller uint32
 
-	pacing  bool
-	awaited uint64 // the node whose fate is not known yet; 0 if the next lookup may pass
-	arrived bool   // a lookup has been held since awaited was given out
-	held    []heldLookup
-	stalls  int // how often the timer has fired since a node was used
-	timer   *time.Timer
+	pacing   bool
+	awaited  uint64 // the node whose fate is not known yet; 0 if the next lookup may pass
+	arrived  bool   // a lookup has been held since awaited was given out
+	held     []heldLookup
+	stalls   int // how often the timer has fired since a node was used
+	timer    *time.Timer
+	patience time.Duration // of the timer; 0 means defaultPatience
 }
 
 type heldLookup struct {
@@ -45,7 +47,7 @@ type heldLookup struct {
 
 const (
 	unusedBeforePacing = 16
-	raceStall          = 2 * time.Millisecond
+	defaultPatience    = 2 * time.Millisecond
 )
 
 // race returns the race for a node's name. Names may share one, which only makes its guesses worse.
@@ -128,10 +130,11 @@ func (r *lookupRace) answerLocked(lookup *heldLookup) {
 
 func (r *lookupRace) awaitLocked(id uint64) {
 	r.awaited, r.arrived = id, false
+	patience := cmp.Or(r.patience, defaultPatience)
 	if r.timer == nil {
-		r.timer = time.AfterFunc(raceStall, r.stalled)
+		r.timer = time.AfterFunc(patience, r.stalled)
 	} else {
-		r.timer.Reset(raceStall)
+		r.timer.Reset(patience)
 	}
 }
 

@@ -75,7 +75,11 @@ func WatchIfSlow(ctx context.Context) (stop func() bool) {
 
 func (c *call) init(l *Loop) {
 	c.loop = l
-	c.source = interrupt.New(context.WithValue(l.life, callKey{}, c))
+	c.renewContext()
+}
+
+func (c *call) renewContext() {
+	c.source = interrupt.New(context.WithValue(c.loop.life, callKey{}, c))
 }
 
 func (c *call) begin(header *fuse.InHeader) {
@@ -96,7 +100,7 @@ func (c *call) finish() (needsReply bool) {
 	c.unique.Store(0)
 	if c.state.watched {
 		c.source.Close()
-		c.init(c.loop)
+		c.renewContext()
 	}
 	needsReply = !c.state.answered
 	c.state = callState{}
