@@ -2,6 +2,7 @@ package heap
 
 import (
 	"errors"
+	"runtime"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -50,16 +51,15 @@ func (s *Segment) Store(p []byte, off int64) error {
 const lookAhead = 64
 
 // touch starts the cache misses of many scattered rows at once, which copying would meet
-// one by one. It creates their pages if they are holes. The result keeps the loads from being optimized away.
-//
-//go:noinline
-func (s *Segment) touch(spans []Span) (sum byte) {
+// one by one. It creates their pages if they are holes.
+func (s *Segment) touch(spans []Span) {
+	var sum byte
 	for _, span := range spans {
 		if span.Len > 0 && span.Len < pageSize {
 			sum += s.mem[span.Remote] + s.mem[span.Remote+span.Len-1]
 		}
 	}
-	return sum
+	runtime.KeepAlive(sum) // or the compiler would drop the loads
 }
 
 func (s *Segment) getSpans(local []byte, spans []Span) {

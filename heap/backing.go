@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// AttachSysV maps the whole of a System V segment, which outlasts it.
+// AttachSysV maps the whole of a System V segment, which stays when this one is closed.
 func AttachSysV(id int, inbox *Inbox) (*Segment, error) {
 	mapping, err := unix.SysvShmAttach(id, 0, 0)
 	if err != nil {
@@ -19,7 +19,7 @@ func AttachSysV(id int, inbox *Inbox) (*Segment, error) {
 	return s.start(int64(len(mapping)), inbox), nil
 }
 
-// OpenFile maps a file that outlasts the segment. Its format is the bytes of the memory and
+// OpenFile maps a file that stays when the segment is closed. Its format is the bytes of the memory and
 // nothing else. A file that has bytes keeps its length; any other gets size bytes. If
 // the segment turns out not to be wanted, undo removes what OpenFile created.
 func OpenFile(path string, size int64, inbox *Inbox) (s *Segment, undo func(), err error) {
@@ -32,7 +32,7 @@ func OpenFile(path string, size int64, inbox *Inbox) (s *Segment, undo func(), e
 	if err != nil {
 		return nil, nil, err
 	}
-	size, err = claim(file, size)
+	size, err = reserve(file, size)
 	if err != nil {
 		_ = file.Close()
 	} else {
@@ -45,8 +45,8 @@ func OpenFile(path string, size int64, inbox *Inbox) (s *Segment, undo func(), e
 	return s, undo, nil
 }
 
-// claim reserves the file's space, since a store to a mapping cannot report that there is none.
-func claim(file *os.File, size int64) (int64, error) {
+// reserve allocates the file's space and returns its size. A store to a mapping could not report a full disk.
+func reserve(file *os.File, size int64) (int64, error) {
 	info, err := file.Stat()
 	if err != nil {
 		return 0, err

@@ -10,9 +10,9 @@ import (
 	"shmemfs/internal/errno"
 )
 
-// links hands out descriptor numbers in rising order, above those in ordinary use,
-// so that a path which was read long ago does not lead to other memory. They come
-// round again only when the limit on descriptors has been reached.
+// A segment's path names a descriptor, as /proc/123/fd/512 does. If that number were soon used
+// again, a path that a program read earlier would lead to other memory. So links hands out numbers
+// in rising order, above those in ordinary use, and starts again only at the limit on descriptors.
 var links struct {
 	mu   sync.Mutex
 	next int

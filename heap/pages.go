@@ -32,11 +32,11 @@ func NewReserved(name string, size int64, inbox *Inbox) (*Segment, error) {
 // ReservedPages returns the size of the host's reserved huge pages, and how many are free.
 func ReservedPages() (size, free int64) {
 	info, _ := os.ReadFile("/proc/meminfo")
-	return figure(string(info), "Hugepagesize") << 10, figure(string(info), "HugePages_Free") - figure(string(info), "HugePages_Rsvd")
+	return numberAfter(string(info), "Hugepagesize") << 10, numberAfter(string(info), "HugePages_Free") - numberAfter(string(info), "HugePages_Rsvd")
 }
 
-// figure reads the first "name: number" in text, or gives 0.
-func figure(text, name string) int64 {
+// numberAfter reads the first "name: number" in text, or gives 0.
+func numberAfter(text, name string) int64 {
 	match := regexp.MustCompile(`(?m)^` + name + `: +(\d+)`).FindStringSubmatch(text)
 	if match == nil {
 		return 0
@@ -74,8 +74,8 @@ func (s *Segment) MakeTransparent() error {
 func (s *Segment) HugeBytes() int64 {
 	maps, _ := os.ReadFile("/proc/self/smaps")
 	_, mine, _ := strings.Cut("\n"+string(maps), fmt.Sprintf("\n%08x-", address(s.mapping)))
-	if figure(mine, "KernelPageSize")<<10 > pageSize {
+	if numberAfter(mine, "KernelPageSize")<<10 > pageSize {
 		return s.Size()
 	}
-	return figure(mine, "ShmemPmdMapped") << 10
+	return numberAfter(mine, "ShmemPmdMapped") << 10
 }

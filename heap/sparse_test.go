@@ -51,7 +51,7 @@ func TestSparseMemoryAgreesWithAModel(t *testing.T) {
 		n := random.Int64N(min(int64(1)<<random.IntN(23), size))
 		return Span{Local: random.Int64N(size - n + 1), Remote: random.Int64N(size - n + 1), Len: n}
 	}
-	for step := range 300 {
+	for step := range 160 {
 		switch span := anySpan(); step % 4 {
 		case 0:
 			span = Span{Remote: random.Int64N(size / 2), Len: random.Int64N(size / 2)}

@@ -32,13 +32,13 @@ type offer struct {
 	MTU, Reads   int
 	MessageBytes int64
 
-	// To connect by hand.
+	// These connect the queue pairs without the connection manager.
 	LID            uint16
 	GID            GID
 	NeedsGRH       bool
 	QueuePair, PSN uint32
 
-	// The target's, for the connection manager.
+	// The target fills these in when the connection manager is used.
 	Listener netip.AddrPort
 	Token    ibv.Token
 }
@@ -161,7 +161,7 @@ func (h *handshake) prepare(rails []*rail, target bool) (mine greeting, _ error)
 	return mine, nil
 }
 
-func (h *handshake) hear() (greeting, error) {
+func (h *handshake) receive() (greeting, error) {
 	theirs, err := rpc.Receive[greeting](h.stream)
 	if err == nil && theirs.OutOfDescriptors {
 		err = errno.OutOfDescriptors("that PE")
@@ -205,7 +205,7 @@ func (h *handshake) initiate(ctx context.Context, rails []*rail) error {
 	if err := rpc.Send(h.stream, mine); err != nil {
 		return err
 	}
-	theirs, err := h.hear()
+	theirs, err := h.receive()
 	if err != nil {
 		return err
 	}
@@ -215,12 +215,12 @@ func (h *handshake) initiate(ctx context.Context, rails []*rail) error {
 	if err := h.connect(ctx, theirs); err != nil {
 		return err
 	}
-	_, err = h.hear()
+	_, err = h.receive()
 	return err
 }
 
 func (h *handshake) accept(ctx context.Context, rails []*rail) error {
-	theirs, err := h.hear()
+	theirs, err := h.receive()
 	if err != nil {
 		return err
 	}

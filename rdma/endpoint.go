@@ -30,7 +30,7 @@ type endpoint struct {
 	credits chan struct{} // a semaphore for flights
 	asking  chan struct{} // a lock: an initiator has one request out at a time
 
-	// A target's.
+	// Only a target's endpoint uses these.
 	markDrained func()
 	drained     chan struct{}
 	mu          sync.Mutex
@@ -57,7 +57,7 @@ func (r *rail) adopt(qp *ibv.QueuePair, target bool) *endpoint {
 	return e
 }
 
-// fail does not block. e may be nil.
+// fail ends the endpoint's life without waiting for the device. e may be nil.
 func (e *endpoint) fail(cause error) {
 	if e != nil {
 		e.end(cause)
@@ -78,7 +78,7 @@ func (e *endpoint) destroy() {
 		// Collect the shared buffers that it had taken, which destroying it would lose.
 		select {
 		case <-e.drained:
-		case <-time.After(20 * time.Millisecond): // not every device says
+		case <-time.After(20 * time.Millisecond): // not every device reports that it has drained
 		}
 		e.rail.notify(0)
 	}

@@ -64,7 +64,7 @@ const (
 func workID(role, index, use uint64) uint64  { return use<<24 | index<<8 | role }
 func splitID(id uint64) (role, index uint64) { return id & 0xff, id >> 8 & 0xffff }
 
-// workError is why a queue pair failed, and whose slot's work did it.
+// workError is the status that made a queue pair fail, and the slot of the work that got it.
 type workError struct {
 	ibv.Status
 	slot uint64
@@ -197,8 +197,8 @@ func (r *rail) close() {
 	}
 }
 
-// pump polls for those who sleep, and for peers' requests. While callers poll for
-// themselves, only a request or a failure wakes it.
+// pump is the goroutine that takes completions off the queue for callers that are asleep, and
+// for peers' requests. While no caller sleeps, only a request or a failure wakes it.
 func (r *rail) pump(signal ibv.Signal) {
 	for seen := uint64(0); ; {
 		for served := r.served.Load(); served != seen; served = r.served.Load() {
@@ -212,8 +212,9 @@ func (r *rail) pump(signal ibv.Signal) {
 	}
 }
 
-// notify counts sleepers, asks for the signal that they need, and then polls, since
-// what has completed already raises none.
+// notify adds to the count of sleeping callers, and asks the device to wake pump: for every
+// completion if any caller sleeps, and otherwise for requests only. It then polls, since a
+// completion that is already in the queue wakes nobody.
 func (r *rail) notify(newSleepers int32) {
 	r.polling.Lock()
 	defer r.polling.Unlock()
@@ -261,7 +262,7 @@ func (r *rail) followEvents(signal ibv.Signal) {
 		if err != nil {
 			return
 		}
-		if event.QueuePair == 0 { // a port that goes down fails work in flight by itself, and idle pairs outlast it
+		if event.QueuePair == 0 { // only logged: if a port goes down, work in flight fails by itself and idle pairs survive
 			r.owner.options.Log.Warn("an RDMA device reports an event", "device", r.choice.Device, "event", event.Name)
 		}
 		r.owner.eachEndpoint(r.choice.Device, func(e *endpoint) {
@@ -275,7 +276,7 @@ func (r *rail) followEvents(signal ibv.Signal) {
 	}
 }
 
-// current chooses again on the same port, whose state, LID and GIDs may have changed.
+// current works out the rail's settings afresh, since its port's state, LID and GIDs may have changed.
 func (r *rail) current() (Choice, error) {
 	ports, err := describe(r.device, r.choice.Device, r.choice.Index)
 	if err != nil {

@@ -26,7 +26,7 @@ type verbs struct {
 	rails   []*rail
 	exports transport.Exports
 
-	registering sync.Mutex // held through the slow part, which mu is not
+	registering sync.Mutex // held while memory is pinned, which is too slow to do under mu
 	mu          sync.RWMutex
 	registered  map[uint64]*registration // by the address of the memory
 	lockedBytes int64
@@ -61,7 +61,7 @@ func New(options Options) (transport.Transport, error) {
 	return v, nil
 }
 
-// need is the locked memory that registering more bytes comes to. Each rail counts anew.
+// need is the memory that would be locked after registering more bytes. The kernel counts it once for each rail.
 func (v *verbs) need(more int64) int64 {
 	return (BufferBytes + v.lockedBytes + more) * int64(len(v.options.Rails))
 }

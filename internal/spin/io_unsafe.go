@@ -8,8 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// These calls bypass Go's scheduler, which would otherwise wake a second thread
-// to stand in for this one. Their descriptors must be non-blocking.
+// These calls bypass Go's scheduler, which may wake another thread to run goroutines
+// while one is in a system call. Their descriptors must be non-blocking.
 
 // Read reads from fd, polling for up to budget. It returns EAGAIN if nothing came.
 func Read(fd int, p []byte, budget time.Duration) (n int, code syscall.Errno) {

@@ -26,7 +26,7 @@ func Until(budget time.Duration, done func() bool) bool {
 	}
 	defer polling.Add(-1)
 	if polling.Add(1) > cpus {
-		return false // more would only take turns at yielding
+		return false // with more pollers than CPUs, they would only yield to each other
 	}
 	for start := time.Now(); time.Since(start) < budget; {
 		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)

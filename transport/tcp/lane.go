@@ -138,7 +138,7 @@ func (l *lane) write(p []byte) {
 	}
 }
 
-// emit passes on what is buffered, and then body.
+// emit sends what is buffered, and then body. TLS records may still wait in the socket until flush.
 func (l *lane) emit(body []byte) {
 	head := l.out
 	l.out = l.out[:0]
@@ -163,7 +163,7 @@ func (l *lane) flush() {
 }
 
 // take returns the next n bytes, at most bufferSize, which last until the next read.
-// After an error it returns a few zeros.
+// After an error it returns 64 zeros, so that a caller can decode a header or an op before it checks.
 func (l *lane) take(n int) []byte {
 	var p []byte
 	if l.err == nil {

@@ -28,7 +28,7 @@ func (t *Transport) Serve(ctx context.Context, stream transport.Stream) {
 	for l.err == nil && ctx.Err() == nil {
 		s.answer()
 		l.flush()
-		// The peer takes longer to come back after a long transfer.
+		// The peer's next request comes later after a long transfer, so poll for up to 8 times as long.
 		l.socket.spin = options.Spin * time.Duration(1+min(max(heap.Length(s.spans), 0)/(128<<10), 7))
 	}
 }
@@ -83,7 +83,8 @@ func (s *server) answer() {
 	}
 }
 
-// nextGroup takes as many spans as a lane's buffer holds and packs them there, or else takes one long span.
+// nextGroup takes as many of the first spans as a lane's buffer holds, or else one long span.
+// It sets their Local offsets to pack them end to end, and returns their length.
 func nextGroup(spans []heap.Span) (group []heap.Span, n int64) {
 	for i := range spans {
 		if i > 0 && (spans[i].Len < 0 || spans[i].Len > bufferSize-n) {
@@ -114,7 +115,8 @@ func (s *server) skip(n int64) {
 	}
 }
 
-// receive consumes the whole group even if it cannot store it.
+// receive stores a group's bytes. It reads them all even if it cannot store them, so that
+// the next request starts in the right place.
 func (s *server) receive(segment *heap.Segment, group []heap.Span, length int64) (err error) {
 	if length <= bufferSize {
 		if p := s.take(int(length)); s.err == nil {
@@ -136,7 +138,8 @@ func (s *server) receive(segment *heap.Segment, group []heap.Span, length int64)
 	return err
 }
 
-// send has promised the bytes, so it can only drop the lane if they cannot be read.
+// send writes a group's bytes. The reply has already said that the get succeeded, so if
+// they cannot be read after all, the only way to tell the peer is to drop the lane.
 func (s *server) send(segment *heap.Segment, group []heap.Span, length int64) {
 	var err error
 	if length <= bufferSize {

@@ -20,7 +20,7 @@ import (
 // socket is a TCP connection taken out of Go's poller, which would wake a second
 // thread for every packet. One goroutine uses it; any may interrupt it.
 type socket struct {
-	net.Conn // closed; it only remembers the addresses
+	net.Conn // the original, which is closed and only gives the addresses
 	spin     time.Duration
 	timeout  time.Duration // for each stretch without progress; 0 is none
 	unsent   []byte
@@ -164,7 +164,7 @@ func (s *socket) poll(event int16, limit time.Duration) (ready bool, err error) 
 func (s *socket) park(event int16) error {
 	fd, err := unix.FcntlInt(uintptr(s.fd), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
-		return nil // out of descriptors: the caller polls again
+		return nil // with no descriptor to spare, the caller goes on polling in its own thread
 	}
 	file := os.NewFile(uintptr(fd), "idle socket")
 	defer func() { _ = file.Close() }()
