@@ -55,6 +55,8 @@ for length in 64, 2 << 20:
         assert outcomes[1] == "EIO" and set(outcomes) <= {"EIO", "success"}, (line, outcomes)
         if line.startswith("broadcast 1") or "self/heap 0 self/" in line:  # the source is cut
             same((line, set(outcomes)), (line, {"EIO"}))
+        # After a collective that succeeded on only some members, they must meet at a barrier.
+        same(together(*[lambda mount=mount: outcome(mount, "barrier") for mount in M]), ["success"] * len(M))
         for mount in M[0], M[2], M[3]:  # a failed collective may have spoiled its input
             with open(f"{mount}/self/heap", "r+b") as file:
                 file.write(bytes(length))
