@@ -23,7 +23,10 @@ import (
 //
 //	the node is used        that thread has won: answer the oldest lookup
 //	the node is forgotten   that thread is coming back: answer the newest lookup, or the next to come
-//	neither, for a while    it may be waiting for a thread that is held here: answer more and more
+//	neither, for a while    that thread has won silently, as access(2) does: answer the oldest
+//
+// A thread that does not come back is waiting in the kernel for one that is held here. Then
+// the newest lookups are answered, twice as many each time, until it can go on.
 //
 // This changes only when replies are sent, never what they say.
 type lookupRace struct {
@@ -35,7 +38,7 @@ type lookupRace struct {
 	awaited  uint64 // the node whose fate is not known yet; 0 if the next lookup may pass
 	arrived  bool   // a lookup has been held since awaited was given out
 	held     []heldLookup
-	stalls   int // how often the timer has fired since a node was used
+	stalls   int // how often a thread has failed to come back since one last won
 	timer    *time.Timer
 	patience time.Duration // of the timer; 0 means defaultPatience
 }
@@ -47,7 +50,7 @@ type heldLookup struct {
 
 const (
 	unusedBeforePacing = 16
-	defaultPatience    = 2 * time.Millisecond
+	defaultPatience    = time.Millisecond
 )
 
 // race returns the race for a node's name. Names may share one, which only makes its guesses worse.
@@ -94,12 +97,13 @@ func (r *lookupRace) forgotten(id uint64) {
 	}
 }
 
-// stalled answers twice as many lookups each time, so that none waits long whatever went wrong.
+// stalled runs when nothing has happened for a while.
 func (r *lookupRace) stalled() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if len(r.held) == 0 {
-		r.endLocked()
+	if r.awaited != 0 || len(r.held) == 0 {
+		r.stalls = 0
+		r.answerOldestLocked()
 		return
 	}
 	for range min(1<<min(r.stalls, 20), len(r.held)) {

@@ -214,7 +214,7 @@ func (t *tree) truncate(in *fuse.SetAttrIn, size int64) error {
 		return syscall.EACCES
 	case isOpen && f.draft != nil:
 		return f.draft.Truncate(ctx, size)
-	case size == 0 && n.segment.Size() > 0 && !(isOpen && f.truncated):
+	case size == 0 && n.segment.Size() > 0 && (!isOpen || !f.truncated):
 		// A program that is told that this worked takes the old bytes for zeros, and skips writing its own.
 		return errno.New(syscall.EINVAL, "a segment cannot be emptied: punch a hole to zero it")
 	case n.kind == allFile && t.job.Catalogue.Name(n.segment) != state.HeapName:

@@ -26,8 +26,8 @@ for path in "ctl", "status", "pe/0/heap", "pe/1/heap", "all/heap":
         os.close(fd)
 same(set(herd(os.path.getsize, f"{M[0]}/pe/1/heap")), {HEAP})
 
-# These use no node at all, so nothing tells the daemon that a thread has got through.
-same(set(together(*[lambda: os.access(f"{M[0]}/ctl", os.F_OK)] * 100)), {True})
+# This uses no node at all, so nothing tells the daemon that a thread has got through.
+same(set(herd(lambda path: os.access(path, os.F_OK), f"{M[0]}/ctl")), {True})
 
 # Each open must still have an inode of its own, or one blocked line would hold up all the others.
 waiters = [background(ctl, "wait pe/0/heap 0 eq 1") for ctl in herd(lambda _: Ctl(M[0]), f"{M[0]}/ctl")[:50]]
