@@ -91,7 +91,7 @@ func (ts *Teams) answerHasStarted(_ context.Context, c numbered) (bool, error) {
 func (ts *Teams) Restart(number int) {
 	ts.mu.Lock()
 	defer ts.mu.Unlock()
-	ts.restarts = uint32(number)
+	ts.restarts, ts.signalled = uint32(number), time.Time{}
 	clear(ts.ended)
 	clear(ts.dormant)
 	for _, t := range ts.active {

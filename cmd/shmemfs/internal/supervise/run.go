@@ -172,6 +172,9 @@ func (r *runner) awaitOutput(signals <-chan os.Signal, written <-chan struct{}) 
 			for len(r.output.failures) > 0 {
 				r.outputFailed(<-r.output.failures, sayLast)
 			}
+			if err := os.Stdout.Close(); err != nil { // NFS reports a full disk only now
+				r.outputFailed(err, sayLast)
+			}
 			select {
 			case <-r.output.abandoned:
 				r.outputDropped()
