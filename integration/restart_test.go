@@ -59,10 +59,9 @@ func TestRunWhenCommandsEnd(t *testing.T) {
 		"ALastBarrierSurvivesTheFirstExit": `for round in {1..5}; do
 				same "" $(run -n 8 -o transport=tcp bash -c 'echo reduce sum i64 self/heap 0 self/heap 8 1 > $SHMEMFS_DIR/ctl' 2>&1)
 			done`,
-		"TheFirstToFailIsNamed": `for round in {1..5}; do
-				fails "the command of PE 1 was killed by SIGKILL$" run -n 3 bash -ec 'cd $SHMEMFS_DIR; case $SHMEMFS_PE in
-					1) (sleep 0.1; kill -9 $$) & ;; 2) exec sleep 4242;; esac; echo barrier > ctl'; same 137 $status
-			done`,
+		"TheFirstToFailIsNamed": `run -n 3 --restart 5 bash -ec 'cd $SHMEMFS_DIR; case $(((SHMEMFS_PE + ${SHMEMFS_RESTART:-0}) % 3)) in
+				0) (sleep 0.1; kill -9 $$) & ;; 2) exec sleep 4242;; esac; echo barrier > ctl' 2> err || status=$?
+			same "137 0 2 1 0 2 1" $status $(sed -n 's/.*the command of PE \(.\) was killed by SIGKILL.*/\1/p' err)`,
 		"UnreadCausesArePrinted": `causes() { run -n 3 bash -c "cd \$SHMEMFS_DIR; $1; :" 2>&1 | { grep ^shmemfs: || :; }; }
 			for script in 'echo barier > ctl; echo barier > ctl' 'printf barier > ctl' 'exec 3<> ctl; echo barier >&3' 'printf "#\nfetch self/heap 0\nbarier\n" > ctl'; do
 				causes "$script" > out; same 1 $(wc -l < out); grep -q '^shmemfs: PE .: the ctl line "barier" failed: .*no such verb' out

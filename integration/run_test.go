@@ -108,10 +108,10 @@ func TestLaunchers(t *testing.T) {
 				ip -n host$n address add fd00::1$n/64 dev eth0 nodad
 			done
 			trap 'for n in 0 1 2; do ip -n host$n link delete docker0; ip -n host$n address flush to fd00::/64; ip -n host$n address replace 198.18.0.$((n + 1))/24 dev eth0; done' EXIT
-			spread='exec nsenter --net=/run/netns/host$((PMI_RANK % 3)) "$@"'
-			check mpiexec.hydra -n 4 bash -c "$spread" spread
+			on_a_host='exec nsenter --net=/run/netns/host$((PMI_RANK % 3)) "$@"'
+			check mpiexec.hydra -n 4 bash -c "$on_a_host" task
 			for n in 0 1 2; do ip -n host$n address delete 198.18.0.$((n + 1))/24 dev eth0; done
-			check mpiexec.hydra -n 4 bash -c "$spread" spread`,
+			check mpiexec.hydra -n 4 bash -c "$on_a_host" task`,
 		"Slurm": `. $SUITE/slurm.sh
 			for mpi in pmi2 pmix none; do check srun -O -N 2 -n 4 --mpi=$mpi; done
 			restarts srun -O -N 2 -n 4 --mpi=none shmemfs run; keeps_going srun -O -N 2 -n 4 --mpi=pmi2 shmemfs run

@@ -50,9 +50,10 @@ type Notice struct {
 	Time  int64 `json:",omitempty"` // in microseconds since 1970
 }
 
+const deliver rpc.Method[[]Notice, rpc.None] = "notices"
+
 const (
-	deliver       rpc.Method[[]Notice, rpc.None] = "notices"
-	mostInMessage                                = 4096
+	mostInMessage = 4096
 	// retryFor is how long a neighbour is tried again before it counts as lost. A call to a
 	// silent one takes the job's whole timeout to fail, so this matters for broken connections.
 	retryFor   = 2 * time.Second
