@@ -3,7 +3,6 @@ package heap
 import (
 	"errors"
 	"runtime"
-	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -65,7 +64,9 @@ func (s *Segment) touch(spans []Span) {
 func (s *Segment) getSpans(local []byte, spans []Span) {
 	s.forgetPunchedPages()
 	var last hole
-	for batch := range slices.Chunk(spans, lookAhead) {
+	for len(spans) > 0 {
+		batch := spans[:min(len(spans), lookAhead)]
+		spans = spans[len(batch):]
 		if !s.foreign && !s.resident.containsAll(batch) {
 			for _, span := range batch {
 				s.readSparse(local[span.Local:][:span.Len], span.Remote, &last)
@@ -113,7 +114,9 @@ func (s *Segment) readRuns(p []byte, off int64, last *hole) {
 }
 
 func (s *Segment) putSpans(local []byte, spans []Span) error {
-	for batch := range slices.Chunk(spans, lookAhead) {
+	for len(spans) > 0 {
+		batch := spans[:min(len(spans), lookAhead)]
+		spans = spans[len(batch):]
 		s.touch(batch)
 		for _, span := range batch {
 			if err := s.write(local[span.Local:][:span.Len], span.Remote); err != nil {
