@@ -12,8 +12,17 @@ import (
 
 var lockModes = map[uint32]locks.Mode{unix.F_RDLCK: locks.Shared, unix.F_WRLCK: locks.Exclusive, unix.F_UNLCK: locks.Unlocked}
 
+// The kernel names the owner of a flock or an open-file lock by the open file's address. The next
+// open often gets the same address, while the RELEASE of the last is still to be handled. If the
+// two were taken for one owner, that RELEASE would end the new file's lock.
+//
+// So a flock is owned by its handle, whose number is never used again. An open-file lock cannot
+// be told from a process's fcntl lock, so both of those wait for earlier RELEASEs instead.
 func lockOf(in *fuse.LkIn) locks.Lock {
-	owner := locks.Owner{ID: in.Owner, Flock: in.LkFlags&fuse.LK_FLOCK != 0}
+	owner := locks.Owner{ID: in.Owner}
+	if in.LkFlags&fuse.LK_FLOCK != 0 {
+		owner = locks.Owner{ID: in.Fh, Flock: true}
+	}
 	return locks.Lock{Owner: owner, Pid: in.Lk.Pid, Mode: lockModes[in.Lk.Typ], Start: in.Lk.Start, End: in.Lk.End}
 }
 
@@ -30,6 +39,9 @@ func (t *tree) lock(in *fuse.LkIn, wait bool) fuse.Status {
 		if err := f.draft.Sync(ctx); err != nil {
 			return t.status(err)
 		}
+	}
+	if !lock.Flock && lock.Mode != locks.Unlocked {
+		t.loop.AwaitReleases(ctx)
 	}
 	return t.status(f.locks.Set(ctx, lock, wait))
 }

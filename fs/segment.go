@@ -186,6 +186,7 @@ func (f *segmentFile) flush(ctx context.Context, in *fuse.FlushIn) (err error) {
 
 func (f *segmentFile) release() {
 	t := f.tree
+	f.locks.BeginRelease()
 	var err error
 	if f.draft != nil {
 		if others := f.shared.draftOpens.Add(-1); others == 0 {

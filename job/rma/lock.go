@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"maps"
 	"math"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -32,6 +30,7 @@ type Locks struct {
 	owners atomic.Int32 // len(byOwner)
 
 	byOwner map[locks.Owner]*holding // guarded by holdings.mu
+	leaving []locks.Owner            // whose locks Release is to end; only its goroutine uses this
 }
 
 // holding is the bytes that one owner has locked through one description.
@@ -51,6 +50,8 @@ func (h *holding) lost() error {
 type holdings struct {
 	mu      sync.Mutex
 	byOwner map[ownerKey]map[*Locks]*holding
+	// leaving has the owners whose description is being released, each with a channel that is closed after that.
+	leaving map[ownerKey]chan struct{}
 }
 
 type ownerKey struct {
@@ -146,6 +147,9 @@ func (l *Locks) erase(lock locks.Lock) (loss error) {
 // Set takes, changes or removes a lock. If it would have to wait and may not, it fails with EAGAIN.
 func (l *Locks) Set(ctx context.Context, lock locks.Lock, wait bool) error {
 	f := l.file
+	if err := l.awaitRelease(ctx, lock.Owner); err != nil {
+		return err
+	}
 	holds, loss := l.standing(lock.Owner)
 	if loss != nil && lock.Mode != locks.Unlocked {
 		return loss
@@ -263,16 +267,52 @@ func (l *Locks) Close(ctx context.Context, process uint64) {
 	_ = block.Until(ctx, done)
 }
 
-// Release ends every lock that is still held through the description, after its last close.
-func (l *Locks) Release() {
+// BeginRelease says that the description has had its last close. Until Release has ended, its
+// owners' requests through other descriptions wait. A new open file may get the name of an
+// owner that has gone, and Release would otherwise end that file's locks too.
+func (l *Locks) BeginRelease() {
 	if !l.holdsAny() {
 		return
 	}
-	e := l.file.engine
-	e.holdings.mu.Lock()
-	owners := slices.Collect(maps.Keys(l.byOwner))
-	e.holdings.mu.Unlock()
-	l.unlockAll(e.order.backlog(EveryPE), owners...)
+	all := &l.file.engine.holdings
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	if all.leaving == nil {
+		all.leaving = map[ownerKey]chan struct{}{}
+	}
+	for owner := range l.byOwner {
+		if key := l.key(owner); all.leaving[key] == nil {
+			all.leaving[key], l.leaving = make(chan struct{}), append(l.leaving, owner)
+		}
+	}
+}
+
+func (l *Locks) awaitRelease(ctx context.Context, owner locks.Owner) error {
+	all := &l.file.engine.holdings
+	all.mu.Lock()
+	released := all.leaving[l.key(owner)]
+	all.mu.Unlock()
+	if released == nil {
+		return nil
+	}
+	return block.Until(ctx, released)
+}
+
+// Release ends every lock that is still held through the description, after its last close.
+func (l *Locks) Release() {
+	l.BeginRelease()
+	if len(l.leaving) == 0 {
+		return
+	}
+	l.unlockAll(l.file.engine.order.backlog(EveryPE), l.leaving...)
+	all := &l.file.engine.holdings
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	for _, owner := range l.leaving {
+		close(all.leaving[l.key(owner)])
+		delete(all.leaving, l.key(owner))
+	}
+	l.leaving = nil
 }
 
 // unlockAll can fail only with the link or the segment, and the locks end with those.

@@ -101,3 +101,18 @@ func TestALockIsNotRefusedOverAFileThatWasClosed(t *testing.T) {
 	pes[1].RMA.AwaitClosesWith(func(context.Context) { closed.Release() })
 	must(t, next.Set(t.Context(), whole(locks.Exclusive), false))
 }
+
+func TestAReleaseDoesNotEndTheLockOfANewFileWithTheSameOwner(t *testing.T) {
+	pes := jobtest.Start(t, 2, heapSize)
+	closed, reopened, rival := pes[0].Heap(1).NewLocks(), pes[0].Heap(1).NewLocks(), pes[1].Heap(1).NewLocks()
+	lock := ranged(locks.Exclusive, 0, 7)
+	must(t, closed.Set(t.Context(), lock, false))
+	closed.BeginRelease()
+	take := func(ctx context.Context) error { return reopened.Set(ctx, lock, true) }
+	mustWait(t, "the new file's lock", take)
+	closed.Release()
+	must(t, take(t.Context()))
+	if err := rival.Set(t.Context(), lock, false); !errors.Is(err, syscall.EAGAIN) {
+		t.Errorf("another PE asked for the lock and got %v", err)
+	}
+}
