@@ -147,3 +147,17 @@ func TestADeathDuringAChangeLeavesAgreement(t *testing.T) {
 		must(t, j.Stop())
 	}
 }
+
+func TestFailureLosesLocks(t *testing.T) {
+	path := networkPath()
+	sh(t, startJob(t, path, 2, timeoutFor(path)), "python3 $SUITE/lost_locks.py")
+}
+
+func TestFailureSpoilsAnInPlaceReduce(t *testing.T) {
+	sh(t, startJob(t, tcpPath, 3, "size=64m,timeout=1"), "python3 $SUITE/spoiled_reduce.py")
+}
+
+// TestATimedOutLineLeavesThePEWorking is for TCP, where a get cannot finish while the peer's daemon is paused.
+func TestATimedOutLineLeavesThePEWorking(t *testing.T) {
+	sh(t, startJob(t, tcpPath, 2, ""), "python3 $SUITE/timed_out_lines.py")
+}

@@ -81,6 +81,14 @@ func verbsPath() cluster.Path {
 	return cluster.Path{Name: "verbs", Transport: "verbs", Options: "transport=verbs,connect=" + *inVM}
 }
 
+// networkPath is for tests of what only a network can do to a job.
+func networkPath() cluster.Path {
+	if *inVM != "" {
+		return verbsPath()
+	}
+	return tcpPath
+}
+
 func overEveryPath(t *testing.T, test func(*testing.T, cluster.Path)) {
 	for _, path := range paths() {
 		t.Run(path.Name, func(t *testing.T) { test(t, path) })

@@ -71,6 +71,24 @@ def background(function, *args):
     return concurrent.futures.ThreadPoolExecutor(1).submit(function, *args)
 
 
+def outcome(mount, line):
+    """Runs a line on a descriptor of its own, and returns "ok" or the name of its errno."""
+    try:
+        Ctl(mount)(line)
+    except OSError as error:
+        return errno.errorcode[error.errno]
+    return "ok"
+
+
+def outcomes(line):
+    """Runs a line on every PE at once."""
+    return together(*(lambda mount=mount: outcome(mount, line) for mount in M))
+
+
+def all_are_up():
+    return all(pe["state"] == "up" for mount in M for pe in status(mount)["pes"])
+
+
 class Ctl:
     def __init__(self, mount):
         self.fd = rw(f"{mount}/ctl")

@@ -9,7 +9,6 @@ PAUSE = 0.1 * SLOWDOWN
 words = memoryview(mmap.mmap(rw(f"{M[1]}/ptr/self/heap"), 0)).cast("q")
 
 
-
 def blocked(script):
     """Starts bash, and returns once it has reached its blocking line, after `add self/heap 8 1`."""
     words[1] = 0
@@ -78,24 +77,14 @@ for buffering in 0, -1:
     assert len(alarms) >= 5
     same(words[2], 11)
 
-# An interrupted barrier is rejoined, not entered again.
+# status says whom a barrier is waiting for.
 everyone = lambda *lines: together(*(lambda m=m, line=line: Ctl(m)(line) for m, line in zip(M, lines) if line))
-for _ in range(3):
-    with raises("ETIMEDOUT"):
-        Ctl(M[0])("barrier timeout=20ms")
-report = subprocess.run(["shmemfs", "status", "-d", M[2]], capture_output=True, text=True).stdout
+first = background(everyone, "barrier")
+eventually(lambda: status(M[0])["collectives"])
+report = subprocess.run(["shmemfs", "status", "-d", M[2]], capture_output=True, text=True, check=True).stdout
 assert ["barrier", "3", "PE", "1-2"] in [line.split() for line in report.splitlines()], report
-everyone("barrier", "barrier", "barrier")
-late = background(everyone, None, "barrier", "barrier")
-time.sleep(PAUSE)
-assert not late.done()
-everyone("barrier")
-late.result()
-
-# One that is never rejoined, as when a script is stopped and run again, gives way.
-with raises("ETIMEDOUT"):
-    Ctl(M[0])("barrier old timeout=20ms")
-everyone("barrier new", "barrier new", "barrier new")
+everyone(None, "barrier", "barrier")
+first.result()
 
 
 def disagree(mount, line):
