@@ -31,13 +31,10 @@ const (
 	faultsTimeout = 600 * time.Millisecond
 )
 
-// TestFaults checks gets, puts, atomics and locks for linearizability while PEs die,
-// pause and lose their network.
+// TestFaults checks gets, puts, atomics and locks for linearizability, and collectives for
+// their results, while PEs die, pause and lose their network.
 func TestFaults(t *testing.T) {
-	path := tcpPath
-	if *inVM != "" {
-		path = verbsPath()
-	}
+	path := networkPath()
 	h := &harness{t: t, timeout: faultsTimeout * time.Duration(slowdown(path)), history: history{start: time.Now()}}
 	h.job = startJob(t, path, faultPEs, fmt.Sprint("timeout=", h.timeout))
 	var clients sync.WaitGroup
@@ -45,6 +42,7 @@ func TestFaults(t *testing.T) {
 		c := &client{harness: h, id: id, pe: id % faultPEs, random: rand.New(rand.NewPCG(*seed, uint64(id))), files: map[string]int{}}
 		clients.Go(c.run)
 	}
+	team := startTeam(h, &clients)
 	stop := sync.OnceFunc(func() {
 		h.stopped.Store(true)
 		clients.Wait()
@@ -57,6 +55,7 @@ func TestFaults(t *testing.T) {
 		// Half of the faults outlast the timeout.
 		kinds[injected%len(kinds)](h.job.PEs[random.IntN(faultPEs)], time.Duration(random.Int64N(int64(2*h.timeout))))
 		must(t, h.job.AwaitAll())
+		team.awaitSteps(8)
 	}
 	stop()
 	h.readEveryWord()
@@ -68,6 +67,7 @@ func TestFaults(t *testing.T) {
 	if h.unknown.Load() == 0 || h.succeeded.Load() < 100 || len(h.history.holds) == 0 {
 		t.Error("the faults and the operations never met")
 	}
+	team.report()
 	must(t, h.history.check())
 }
 
@@ -181,7 +181,9 @@ func (c *client) open(name string) (int, error) {
 	if err == nil {
 		c.files[path] = fd
 	}
-	c.expected(err)
+	if err != unix.ENOENT { // for a moment, a PE that restarts has no mount
+		c.expected(err)
+	}
 	return fd, err
 }
 
