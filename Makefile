@@ -44,7 +44,7 @@ test: build package unit
 
 soak:
 	@packaging/needs build run test
-	go test $(AS_ROOT) -count=1 -timeout 2h -v ./integration -run 'TestSuite|TestFaults|TestNothingLeaks|TestVM' -faults 200 -ops 1000000 -soak -seed $$$$
+	go test $(AS_ROOT) -count=1 -timeout 2h -v ./integration -run 'TestSuite|TestFaults|TestInterruptions|TestNothingLeaks|TestVM' -faults 200 -ops 1000000 -soak -seed $$$$
 
 fuzz:
 	@packaging/needs build

@@ -41,7 +41,7 @@ func guests() (old, current []guest) {
 	const large = "RDMA_VM_MEMORY=6G"
 	if *soak {
 		return []guest{{"suite", large, "-vm auto", "TestSuite"}, {"cm", large, "-vm cm -test.short", "TestSuite"}},
-			[]guest{{"faults", "", "-vm auto -soak -faults 24", "TestFaults|^TestSuite$/./tickets"}, {"suite", large, "-vm auto -test.short", "TestSuite"}}
+			[]guest{{"faults", "", "-vm auto -soak -faults 24", "TestFaults|^TestSuite$/./tickets"}, {"interruptions", "", "-vm auto -soak", "TestInterruptions$"}, {"suite", large, "-vm auto -test.short", "TestSuite"}}
 	}
 	return []guest{
 			{"suite", large, "-vm auto -test.short", "TestSuite|TestFailure|TestVerbsIsOneSided"},
@@ -50,6 +50,7 @@ func guests() (old, current []guest) {
 		}, []guest{
 			{"cm", large, "-vm cm -test.short", "TestSuite|TestVerbsIsOneSided"},
 			{"verbs", "", "-vm auto", "TestVerbs"},
+			{"interruptions", "", "-vm auto", "TestInterruptions$"},
 		}
 }
 
@@ -72,8 +73,8 @@ func (g guest) run(t *testing.T, kernel string) {
 		`self=$(mktemp $CLUSTER_WORK/test.XXXX); cp /proc/$PPID/exe $self; chmod 755 $self
 		%s RDMA_VM_TIMEOUT=900 RDMA_VM_KERNEL=%s $CLUSTER_ROOT/integration/rdma-vm \
 		env CLUSTER_WORK=$CLUSTER_WORK CLUSTER_ROOT=$CLUSTER_ROOT XDG_CONFIG_HOME=/tmp/config \
-		bash -c 'uname -r; chmod 666 /dev/fuse /dev/infiniband/*; exec "$@"' guest $self -test.v -test.run '%s' %s`,
-		g.settings, kernel, cmp.Or(*guestTests, g.tests), g.flags)}.Run()
+		bash -c 'uname -r; chmod 666 /dev/fuse /dev/infiniband/*; exec "$@"' guest $self -test.v -test.run '%s' -seed %d %s`,
+		g.settings, kernel, cmp.Or(*guestTests, g.tests), *seed, g.flags)}.Run()
 	must(t, err)
 	if !strings.Contains(output, "--- PASS") {
 		t.Error("the guest ran no test")

@@ -24,6 +24,7 @@ type Path struct {
 	Options   string
 	AsUser    bool
 	Hosts     int    // spread the PEs over this many network namespaces; 0 for none
+	FirstHost int    // the first of those namespaces
 	Binary    Binary // "" for Usual
 }
 
@@ -59,7 +60,7 @@ func NewJob(path Path, npes int, options string) (*Job, error) {
 	j := &Job{Path: path, Dir: dir, Source: fmt.Sprint("job", number)}
 	j.options = strings.Join([]string{fmt.Sprintf("foreground,npes=%d,key=%s/key", npes, dir), path.Options, options}, ",")
 	if path.Hosts > 0 {
-		j.Source, err = fmt.Sprintf("%s:%d/%s", HostAddress(0), 10000+number, j.Source), MakeHosts()
+		j.Source, err = fmt.Sprintf("%s:%d/%s", HostAddress(path.FirstHost), 10000+number, j.Source), makeHosts(path.FirstHost+min(path.Hosts, npes))
 	}
 	owned := []string{dir, dir + "/key"}
 	err = errors.Join(err, keyxchg.CreateKey(dir+"/key"), os.Chmod(dir, 0o755))
@@ -105,7 +106,7 @@ func (j *Job) AwaitAll() error {
 }
 
 // Host is the namespace that the PE runs in, if the path has any.
-func (p *PE) Host() int { return p.Number % p.job.Hosts }
+func (p *PE) Host() int { return p.job.FirstHost + p.Number%p.job.Hosts }
 
 // Start starts the PE's process, or starts it again.
 func (p *PE) Start() error {

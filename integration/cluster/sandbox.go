@@ -154,7 +154,7 @@ func (o *Output) String() string {
 	return o.text.String()
 }
 
-// Hosts is how many network namespaces there are, on one bridge.
+// Hosts is how many network namespaces there are at least, all on one bridge.
 const Hosts = 16
 
 // HostName is the namespace of a host, and HostAddress its address.
@@ -163,14 +163,30 @@ func HostName(host int) string { return fmt.Sprint("host", host) }
 // HostAddress lies in the range that is set aside for tests of networks.
 func HostAddress(host int) string { return fmt.Sprint("198.18.0.", host+1) }
 
-// MakeHosts makes the namespaces, once.
-var MakeHosts = sync.OnceValue(func() error {
-	text := "ip link add bridge0 type bridge; ip link set bridge0 up; ip address add 198.18.0.254/24 dev bridge0\n"
-	for host := range Hosts {
+// MakeHosts makes the first Hosts namespaces, unless they exist.
+func MakeHosts() error { return makeHosts(Hosts) }
+
+var made struct {
+	sync.Mutex
+	hosts int
+}
+
+// makeHosts makes sure of at least that many namespaces, and never fewer than Hosts.
+func makeHosts(count int) error {
+	made.Lock()
+	defer made.Unlock()
+	var text string
+	if made.hosts == 0 {
+		text = "ip link add bridge0 type bridge; ip link set bridge0 up; ip address add 198.18.0.254/24 dev bridge0\n"
+	}
+	for ; made.hosts < max(count, Hosts); made.hosts++ {
 		text += fmt.Sprintf(`ip netns add %[1]s; ip link add %[1]s type veth peer name eth0 netns %[1]s; ip link set %[1]s master bridge0 up
 			printf 'link set lo up\nlink set eth0 up\naddress add %[2]s/24 dev eth0\n' | ip -n %[1]s -batch -
-		`, HostName(host), HostAddress(host))
+		`, HostName(made.hosts), HostAddress(made.hosts))
+	}
+	if text == "" {
+		return nil
 	}
 	_, err := Script{Text: text}.Run()
 	return err
-})
+}
