@@ -153,7 +153,7 @@ func TestFailureLosesLocks(t *testing.T) {
 	sh(t, startJob(t, path, 2, timeoutFor(path)), "python3 $SUITE/lost_locks.py")
 }
 
-func TestFailureSpoilsAnInPlaceReduce(t *testing.T) {
+func TestAHalfReducedBufferIsRefused(t *testing.T) {
 	sh(t, startJob(t, tcpPath, 3, "size=64m,timeout=1"), "python3 $SUITE/spoiled_reduce.py")
 }
 

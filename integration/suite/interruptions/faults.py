@@ -91,7 +91,9 @@ class Strike:
         if self.hit and self.fault == "lost link":
             subprocess.run(os.environ["CUT_LINK"].split(), check=True)
             resume()  # so PE 1 carries out what it had received, and its answers are lost
-        if self.hit and self.fault in OUTAGES:
+        if self.hit and self.fault == "lost link" and os.environ["TRANSPORT"] == "verbs":
+            self.returned.wait(20 * SLOWDOWN)  # only data takes that link, so PE 1 may never be called down
+        elif self.hit and self.fault in OUTAGES:
             await_states(M[:1], lambda states: states[0][1] == "down")
         elif self.hit and not self.brief:
             self.returned.wait(self.limit + GIVING_UP)

@@ -195,6 +195,7 @@ def receive(fd):
 
 def serve(files):
     gives_up = False
+    answers = open(1, "wb")  # sys.stdout may be unbuffered, and then a signal cuts a long write short
 
     def handle(*_):
         if gives_up:
@@ -204,7 +205,7 @@ def serve(files):
         signal.signal(handled, handle)
     while True:
         calls, wants_to_give_up = receive(0)
-        send(sys.stdout.buffer, "begun")
+        send(answers, "begun")
         try:
             try:
                 gives_up = wants_to_give_up
@@ -215,7 +216,7 @@ def serve(files):
             answer = Failed(errno.errorcode[error.errno], str(error))
         except Failed as failure:
             answer = failure
-        send(sys.stdout.buffer, (answer.args, None) if isinstance(answer, Failed) else (None, answer))
+        send(answers, (answer.args, None) if isinstance(answer, Failed) else (None, answer))
 
 
 if __name__ == "__main__":
