@@ -11,7 +11,7 @@ import (
 )
 
 // Within a host, a piece's operands and result stay in a core's cache. Across hosts, round trips cost more.
-const nearPiece, farPiece = 256 << 10, 1 << 20
+const nearPiece, farPiece = 256 << 10, heap.ViewBytes
 
 // reduceBuffer holds the result of one piece, and room to get an operand.
 type reduceBuffer struct{ result, operand [farPiece]byte }
@@ -36,7 +36,9 @@ func (ts *Teams) Reduce(ctx context.Context, c Call, how heap.Reduction, dst, sr
 	if members := int64(ts.Size(c)); members <= smallTeam && r.size <= nearPiece/max(members-1, 1) {
 		buffer := reduceBuffers.Get().(*reduceBuffer)
 		defer reduceBuffers.Put(buffer)
-		p.steps = append(p.steps, func(op *operation) error { return r.combine(op, buffer, 0, r.size) })
+		p.steps = append(p.steps, func(op *operation) error {
+			return r.combine(op, buffer, 0, r.size, func(produce func([]byte) error) error { return produce(buffer.result[:r.size]) })
+		})
 		p.finish = func(op *operation) error {
 			if op.abandoned.Err() != nil {
 				return context.Cause(op.abandoned)
@@ -75,41 +77,47 @@ func (r *reduction) reduceOwnSlice(op *operation) error {
 	return parallel.Stripes(workers, length, piece, func(off, n int64) error {
 		buffer := reduceBuffers.Get().(*reduceBuffer)
 		defer reduceBuffers.Put(buffer)
-		if err := r.combine(op, buffer, start+off, n); err != nil {
-			return err
-		}
-		op.overwrote.Store(true)
-		return r.dst.Write(op.ctx, buffer.result[:n], r.dst.Offset+start+off)
+		return r.combine(op, buffer, start+off, n, func(produce func([]byte) error) error {
+			op.overwrote.Store(true)
+			return r.dst.Fill(r.dst.Offset+start+off, n, produce)
+		})
 	})
 }
 
-// combine leaves the result of n bytes at off in the buffer.
-func (r *reduction) combine(op *operation, buffer *reduceBuffer, off, n int64) error {
+// combine reduces n bytes at off. Once it has every operand it calls deliver, which has
+// produce write the result to wherever that belongs. That saves copying it there.
+func (r *reduction) combine(op *operation, buffer *reduceBuffer, off, n int64, deliver func(produce func([]byte) error) error) error {
 	if op.ctx.Err() != nil {
 		return context.Cause(op.ctx)
 	}
-	result, operand, members := buffer.result[:n], buffer.operand[:n], op.team.members
-	first := op.at(members[0], r.src, off)
-	view, err := first.Read(op.ctx, result, first.Offset)
+	read := func(rank int, into []byte) (rma.View, error) {
+		at := op.at(op.team.members[rank], r.src, off)
+		return at.Read(op.ctx, into[:n], at.Offset)
+	}
+	first, err := read(0, buffer.result[:])
 	if err != nil {
 		return err
 	}
-	defer view.Release()
-	soFar := view.Data
-	for _, pe := range members[1:] {
-		next := op.at(pe, r.src, off)
-		view, err := next.Read(op.ctx, operand, next.Offset)
+	defer first.Release()
+	soFar, last := first.Data, len(op.team.members)-1
+	if last == 0 {
+		return deliver(func(out []byte) error { copy(out, soFar); return nil })
+	}
+	for rank := 1; rank < last; rank++ {
+		next, err := read(rank, buffer.operand[:])
 		if err != nil {
 			return err
 		}
-		r.Combine(result, soFar, view.Data)
-		view.Release()
-		soFar = result
+		r.Combine(buffer.result[:n], soFar, next.Data)
+		next.Release()
+		soFar = buffer.result[:n]
 	}
-	if len(members) == 1 {
-		copy(result, soFar)
+	final, err := read(last, buffer.operand[:])
+	if err != nil {
+		return err
 	}
-	return nil
+	defer final.Release()
+	return deliver(func(out []byte) error { r.Combine(out, soFar, final.Data); return nil })
 }
 
 func (r *reduction) getOtherSlices(op *operation) error {

@@ -191,6 +191,18 @@ func (f File) Write(ctx context.Context, data []byte, off int64) error {
 	return f.putSpans(ctx, data, span[:])
 }
 
+// Fill has produce make the n bytes at off, at most heap.ViewBytes, of one of this PE's own files.
+// Where it can, it gives produce the memory itself. It is a step of an operation, and waits for no earlier write.
+func (f File) Fill(off, n int64, produce func([]byte) error) error {
+	e, err := f.Segment.Hold()
+	if err != nil {
+		return err
+	}
+	defer e.Release()
+	f.count(putting, n, 0)
+	return e.Memory.Fill(off, n, produce)
+}
+
 func (f File) getSpans(ctx context.Context, local []byte, spans []heap.Span) error {
 	a, err := f.reachToRead(ctx)
 	if err != nil {
