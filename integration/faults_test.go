@@ -156,14 +156,16 @@ func (c *client) run() {
 		case crowded:
 			verbs = verbs[4:6]
 		}
-		if r.verb = verbs[c.random.IntN(len(verbs))]; r.verb == "fetch_add" {
+		r.verb = verbs[c.random.IntN(len(verbs))]
+		if r.verb == "fetch_add" {
 			r.value = 1
 		}
 		do := c.access
 		if r.verb == "lock" {
 			do = c.lock
 		}
-		if c.wary[r.pe] = !do(r); c.wary[r.pe] {
+		c.wary[r.pe] = !do(r)
+		if c.wary[r.pe] {
 			c.closeAll()
 			time.Sleep(c.timeout / 200)
 		} else {
@@ -249,9 +251,12 @@ func (c *client) lock(r request) bool {
 		return false
 	}
 	asked := c.history.now()
-	if err = unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB); err == unix.EAGAIN {
+	switch err := unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB); err {
+	case nil:
+	case unix.EAGAIN:
 		return true
-	} else if c.expected(err); err != nil {
+	default:
+		c.expected(err)
 		return false
 	}
 	granted := c.history.now()

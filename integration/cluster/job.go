@@ -215,7 +215,8 @@ func (j *Job) Stop() (err error) {
 	}
 	for _, pe := range j.PEs {
 		wasRunning := pe.ended != nil
-		if err = errors.Join(err, pe.Wait()); syscall.Unmount(pe.Dir, syscall.MNT_DETACH) == nil && wasRunning {
+		err = errors.Join(err, pe.Wait())
+		if syscall.Unmount(pe.Dir, syscall.MNT_DETACH) == nil && wasRunning {
 			err = errors.Join(err, fmt.Errorf("PE %d left its mount behind", pe.Number))
 		}
 	}
