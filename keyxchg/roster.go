@@ -28,6 +28,7 @@ type Member struct {
 	Node       string // equal for PEs that can share memory
 	Addr       string // with no host part, on PE 0's host
 	Transports []string
+	Token uint64
 
 	Incarnation int64 // when it started
 	Epoch       int64 // when it last came up, or was renewed

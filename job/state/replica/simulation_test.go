@@ -1,0 +1,411 @@
+package replica
+
+import (
+	"bytes"
+	"errors"
+	"flag"
+	"fmt"
+	"maps"
+	"slices"
+	"syscall"
+	"testing"
+	"time"
+
+	"go.etcd.io/raft/v3/raftpb"
+
+	"shmemfs/job/state/machine"
+)
+
+var (
+	schedules = flag.Int("schedules", 100, "how many schedules of faults to simulate")
+	firstSeed = flag.Uint64("seed", 1, "of the first schedule")
+)
+
+// TestSimulation runs jobs through random schedules of faults, while their PEs change and look up names.
+func TestSimulation(t *testing.T) {
+	var total tally
+	for seed := *firstSeed; seed < *firstSeed+uint64(*schedules); seed++ {
+		s := newSchedule(seed)
+		s.play()
+		if s.failure != nil {
+			t.Errorf("-seed %d -schedules 1, with %d PEs on %d hosts: %v", seed, len(s.daemons), s.hosts, s.failure)
+		}
+		total.changes += s.changes
+		total.lookups += s.lookups
+		total.leased += s.leased
+		total.restarts += s.restarts
+		total.reformed += len(s.groups) - 1
+	}
+	t.Logf("%d schedules: %+v", *schedules, total)
+	if *schedules >= 100 && min(total.changes, total.lookups, total.leased, total.restarts, total.reformed) == 0 {
+		t.Error("the schedules left something untried")
+	}
+}
+
+func TestASeedDecidesTheWholeSchedule(t *testing.T) {
+	for seed := range uint64(4) {
+		a, b := newSchedule(seed), newSchedule(seed)
+		a.play()
+		b.play()
+		if a.count != b.count || !bytes.Equal(a.daemons[0].state.Snapshot(), b.daemons[0].state.Snapshot()) {
+			t.Errorf("seed %d gave two different runs", seed)
+		}
+	}
+}
+
+type tally struct{ changes, lookups, leased, restarts, reformed int }
+
+// schedule is one run. A mild one keeps to the faults that a job is promised to survive
+// with every change, and lets it heal after each. The others pile faults up.
+type schedule struct {
+	*world
+	tally
+	mild     bool
+	working  bool
+	failure  error
+	claiming map[int]bool
+
+	entries map[uint64]*raftpb.Entry // by index, as first applied by anyone
+	states  map[uint64]uint64        // a digest of the state at each index
+	checked map[*daemon]uint64
+	groups  map[uint64]bool // true for one that was re-formed with a warning of lost changes
+
+	names int
+	// facts are what some user has been told: that a name exists, or that it has been removed.
+	facts    []fact
+	removing map[machine.Name]bool
+}
+
+type fact struct {
+	name   machine.Name
+	exists bool
+	group  uint64
+}
+
+func newSchedule(seed uint64) *schedule {
+	hosts := []int{1, 2, 3, 5}[seed%4]
+	npes := hosts + int(seed/4%3)*max(hosts/2, 1) + 1/hosts
+	if seed%25 == 24 {
+		hosts, npes = 50, 50
+	}
+	s := &schedule{
+		world: newWorld(seed, hosts, npes), claiming: map[int]bool{}, removing: map[machine.Name]bool{},
+		entries: map[uint64]*raftpb.Entry{}, states: map[uint64]uint64{}, checked: map[*daemon]uint64{}, groups: map[uint64]bool{},
+	}
+	s.mild, s.observe = s.random.IntN(2) == 0, s.checkAgreement
+	s.timeout = []time.Duration{time.Second, 2 * time.Second, 5 * time.Second}[s.random.IntN(3)]
+	s.kept = []uint64{1, 4, 64}[s.random.IntN(3)]
+	return s
+}
+
+func (s *schedule) fail(format string, args ...any) {
+	if s.failure == nil {
+		s.failure = fmt.Errorf("at %v: %s\n%s", s.now, fmt.Sprintf(format, args...), s.describe())
+	}
+}
+
+func (s *schedule) describe() (text string) {
+	for _, d := range s.daemons[:min(len(s.daemons), 12)] {
+		if d != nil {
+			text += fmt.Sprintf("PE %d: id %d, alive %v, up %v, replaced %v, group %d, applied %d, log %v, voters %v, lead %d, contact %d, doubt %v, stalled %v\n",
+				d.pe, d.id, d.alive(), d.isUp(d.id), d.Replaced(), d.state.Group, d.state.Index, d.log.last(), d.state.Voters, d.lead, d.contact, d.Doubt(), d.Stalled())
+		}
+	}
+	return text
+}
+
+func (s *schedule) play() {
+	// Nothing at the start may wait for a timer.
+	if !s.startAll(beat / 4) {
+		s.fail("the job did not start at once")
+		return
+	}
+	s.working = true
+	s.work()
+	for range 3 {
+		s.loss = []float64{0, 0.02, 0.2}[s.random.IntN(3)]
+		s.delay = []time.Duration{time.Millisecond, 50 * time.Millisecond, 1500 * time.Millisecond}[s.random.IntN(3)]
+		s.run(s.upTo(time.Second))
+		if s.mild {
+			s.loseHosts()
+			s.heal()
+			continue
+		}
+		for range 1 + s.random.IntN(4) {
+			s.anyFault()
+			s.run(s.upTo(2 * s.timeout))
+		}
+	}
+	s.heal()
+	s.working = false
+	for _, d := range s.living() {
+		found := false
+		s.input(d, func() { s.lookUp(d, func() { found = true }) })
+		if !s.runUntil(2*ElectionTime, func() bool { return found }) {
+			s.fail("PE %d cannot look names up after the job has healed", d.pe)
+		}
+	}
+	if s.mild && slices.Contains(slices.Collect(maps.Values(s.groups)), true) {
+		s.fail("changes may have been lost within the promised faults")
+	}
+}
+
+// loseHosts kills, stops or cuts off as many hosts as the job can bear, and checks that the rest go on.
+func (s *schedule) loseHosts() {
+	if !s.runUntil(time.Second, s.healthy) {
+		return // The bad network has already cost the job a member.
+	}
+	lost := map[int]bool{}
+	for range 1 + min(s.hosts/5, 1) {
+		d := s.anyLiving()
+		if leader := s.leader(); leader != nil && s.random.IntN(2) == 0 {
+			d = leader
+		}
+		lost[d.pe%s.hosts] = true
+		how := s.random.IntN(3)
+		for _, victim := range s.living() {
+			if victim != d && (s.hosts == 1 || victim.pe%s.hosts != d.pe%s.hosts) {
+				continue
+			}
+			switch {
+			case how == 0:
+				s.kill(victim)
+			case how == 1 || s.hosts == 1:
+				victim.pausedUntil = s.now + 3*ElectionTime
+			default:
+				s.side[d.pe%s.hosts] = 1 + d.pe
+			}
+		}
+	}
+	s.loss, s.delay = 0, time.Millisecond
+	if survivor := s.anyLiving(); s.hosts >= 3 && !lost[survivor.pe%s.hosts] {
+		changed := false
+		var try func()
+		try = func() {
+			s.input(survivor, func() {
+				s.change(survivor, func(err error) {
+					if changed = err == nil; !changed {
+						s.after(beat, try)
+					}
+				})
+			})
+		}
+		try()
+		if !s.runUntil(2*ElectionTime, func() bool { return changed }) {
+			s.fail("PE %d cannot change names while hosts %v are lost", survivor.pe, lost)
+		}
+	}
+	s.run(s.upTo(2 * s.timeout))
+}
+
+func (s *schedule) anyFault() {
+	d := s.anyLiving()
+	if leader := s.leader(); leader != nil && s.random.IntN(2) == 0 {
+		d = leader
+	}
+	spare := len(slices.DeleteFunc(s.living(), func(other *daemon) bool { return other == d })) > 0
+	switch kind := s.random.IntN(9); {
+	case kind <= 1 && spare:
+		s.kill(d)
+	case kind == 2 && spare:
+		d.vanished = true
+	case kind == 3:
+		d.pausedUntil = s.now + s.upTo(3*s.timeout)
+	case kind == 4:
+		d.offset += s.upTo(3 * s.timeout)
+	case kind == 5:
+		s.side[d.pe%s.hosts] = 1
+	case kind == 6:
+		for host := range s.side {
+			s.side[host] = s.random.IntN(2)
+		}
+	default:
+		clear(s.side)
+	}
+	if s.random.IntN(2) == 0 {
+		s.after(s.upTo(s.timeout), func() { s.restartDead(false) })
+	}
+}
+
+func (s *schedule) restartDead(replace bool) {
+	for pe, d := range s.daemons {
+		via := s.anyLiving()
+		if d.alive() || s.claiming[pe] || !s.connected(pe, via.pe) {
+			continue
+		}
+		s.claiming[pe] = true
+		s.claim(pe, via, replace, func(err error) {
+			s.claiming[pe] = false
+			if err == nil {
+				s.restarts++
+			}
+		})
+	}
+}
+
+// heal ends every fault and restarts the dead. It says replace only if a host has vanished, which is then true.
+func (s *schedule) heal() {
+	clear(s.side)
+	s.loss, s.delay = 0, time.Millisecond
+	replace := false
+	for _, d := range s.byID {
+		d.pausedUntil, replace = min(d.pausedUntil, s.now), replace || d.vanished
+	}
+	for range 60 {
+		for _, d := range s.daemons {
+			if d.alive() && d.Replaced() {
+				s.kill(d)
+			}
+		}
+		s.restartDead(replace)
+		if s.runUntil(time.Second, s.healthy) {
+			return
+		}
+	}
+	s.fail("the job does not heal")
+}
+
+// work has random PEs change and look up names, in bursts and lulls so that leases are both granted and taken back.
+func (s *schedule) work() {
+	if !s.working {
+		return
+	}
+	d := s.anyLiving()
+	s.input(d, func() {
+		if s.random.IntN(4) == 0 {
+			s.change(d, func(error) {})
+		} else {
+			s.lookUp(d, func() {})
+		}
+	})
+	s.after(s.upTo([]time.Duration{time.Millisecond, 300 * time.Millisecond}[s.random.IntN(2)]), s.work)
+}
+
+func (s *schedule) change(d *daemon, done func(error)) {
+	s.names++
+	change := machine.Change{Kind: machine.Create, Name: machine.Name(fmt.Sprint("n", s.names))}
+	if len(s.facts) > 0 && s.random.IntN(3) > 0 {
+		if f := s.facts[s.random.IntN(len(s.facts))]; !s.removing[f.name] && s.binds(f, d) {
+			change, s.removing[f.name] = machine.Change{Kind: machine.Remove, Name: f.name}, true
+		}
+	}
+	ticket := d.Propose(change)
+	d.waiting[ticket] = func(o Outcome) {
+		switch {
+		case o.Err == nil:
+			s.changes++
+			s.learn(fact{change.Name, change.Kind == machine.Create, d.state.Group})
+		case errors.Is(o.Err, syscall.EEXIST), errors.Is(o.Err, syscall.ENOENT) && d.state.MayHaveLost == "":
+			s.fail("%+v was applied twice, or its name was lost: %v", change, o.Err)
+		}
+		done(o.Err)
+	}
+	if s.random.IntN(20) == 0 {
+		s.after(s.upTo(2*time.Millisecond), func() {
+			s.input(d, func() {
+				if then := d.waiting[ticket]; then != nil {
+					d.Abandon(ticket)
+					delete(d.waiting, ticket)
+					then(Outcome{Err: syscall.EINTR})
+				}
+			})
+		})
+	}
+}
+
+func (s *schedule) hasLease(d *daemon) bool { return d.alive() && s.clock(d) < d.leaseUntil }
+
+// learn records what a user has been told. From then on no PE with a lease may contradict it.
+func (s *schedule) learn(f fact) {
+	s.facts = append(s.facts, f)
+	for _, d := range s.daemons {
+		if s.hasLease(d) {
+			s.checkFacts(d, []fact{f})
+		}
+	}
+}
+
+func (s *schedule) lookUp(d *daemon, done func()) {
+	known := s.facts
+	look := func() {
+		s.lookups++
+		s.checkFacts(d, known)
+		// What one lookup has seen, every later one must. The exception is a change that
+		// failed, which only one of two voters that are cut apart may show.
+		name := machine.Name(fmt.Sprint("n", s.names))
+		if _, exists := d.state.Lookup(name); exists && (len(d.state.Voters) > 2 || s.hasLease(d)) {
+			s.learn(fact{name, true, d.state.Group})
+		}
+		done()
+	}
+	if s.hasLease(d) {
+		s.leased++
+		look()
+		return
+	}
+	d.waiting[d.Read()] = func(o Outcome) {
+		if o.Err == nil {
+			look()
+		}
+	}
+}
+
+// binds reports whether a daemon must know a fact, which it need not if the job has warned of lost changes since.
+func (s *schedule) binds(f fact, d *daemon) bool {
+	for group, warned := range s.groups {
+		if warned && f.group < group && group <= d.state.Group {
+			return false
+		}
+	}
+	return true
+}
+
+func (s *schedule) checkFacts(d *daemon, facts []fact) {
+	for _, f := range facts {
+		if _, exists := d.state.Lookup(f.name); exists != f.exists && (exists || !s.removing[f.name]) && s.binds(f, d) {
+			s.fail("PE %d shows a stale name, or a change was lost: %+v", d.pe, f)
+		}
+	}
+}
+
+// checkAgreement compares what a daemon has applied with what the others applied at the same indexes.
+func (s *schedule) checkAgreement(d *daemon, ready Ready) {
+	state := d.state
+	if ready.Malformed > 0 {
+		s.fail("Raft panicked on PE %d", d.pe)
+	}
+	if s.checked[d] == state.Index {
+		return
+	}
+	if _, seen := s.groups[state.Group]; !seen {
+		for group := range s.groups {
+			if group>>32 == state.Group>>32 {
+				s.fail("the job was re-formed twice from one group")
+			}
+		}
+		s.groups[state.Group] = state.MayHaveLost != ""
+	}
+	first, _ := d.log.FirstIndex()
+	for _, e := range d.log.between(max(s.checked[d], first-1), state.Index) {
+		if other := s.entries[e.GetIndex()]; other == nil {
+			s.entries[e.GetIndex()] = e
+		} else if other.GetTerm() != e.GetTerm() || !bytes.Equal(other.GetData(), e.GetData()) {
+			s.fail("PE %d applied %v where another applied %v", d.pe, e, other)
+		}
+	}
+	s.checked[d] = state.Index
+	var digest uint64
+	for _, m := range state.Members {
+		digest = digest*31 + m.Token + uint64(m.Epoch)*7 + uint64(len(m.State))
+	}
+	for _, id := range state.Voters {
+		digest = digest*31 + uint64(id)
+	}
+	for id := range state.Segments {
+		digest += id * id
+	}
+	if other, seen := s.states[state.Index]; seen && other != digest {
+		s.fail("PE %d has another state at index %d than others had", d.pe, state.Index)
+	}
+	s.states[state.Index] = digest
+}
