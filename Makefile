@@ -44,7 +44,8 @@ test: build package unit
 
 soak:
 	@packaging/needs build run test
-	go test $(AS_ROOT) -count=1 -timeout 2h -v ./integration -run 'TestSuite|TestFaults|TestInterruptions|TestNothingLeaks|TestVM' -faults 200 -ops 1000000 -soak -seed $$$$
+	go test -count=1 -timeout 2h -v ./job/state/replica -run 'TestSimulation|TestMemory' -schedules 10000 -changes 1000000 -seed $$$$
+	go test $(AS_ROOT) -count=1 -timeout 2h -v ./integration -run 'TestSuite|TestFaults|TestNames|TestInterruptions|TestNothingLeaks|TestVM' -faults 200 -ops 1000000 -soak -seed $$$$
 
 fuzz:
 	@packaging/needs build

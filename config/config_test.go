@@ -74,6 +74,7 @@ func TestSources(t *testing.T) {
 	for text, want := range map[string]Source{
 		"demo": {Job: "demo"}, "n0/demo": {"n0", 7744, "demo"}, "n0:/demo": {"n0", 7744, "demo"}, "n0:9/a b": {"n0", 9, "a b"},
 		"[::1]:9/j": {"::1", 9, "j"}, "[::1]/j": {"::1", 7744, "j"}, "fd00::/j": {"fd00::", 7744, "j"},
+		"n0+n1+n2/j": {"n0+n1+n2", 7744, "j"}, "[::1]+n1:9/j": {"::1+n1", 9, "j"}, "n0+/j": {}, "+n0/j": {}, "n0:9+n1:9/j": {},
 		"": {}, "/j": {}, "n0/": {}, "n0:0/j": {}, "n0:7744": {}, "a/b/c": {},
 	} {
 		if got, err := ParseSource(text); got != want || (err == nil) != (want.Job != "") {

@@ -31,6 +31,7 @@ type Options struct {
 	Encrypt    bool
 	Timeout    time.Duration
 	Background bool
+	Replace    bool
 	Listen     string
 
 	Device             string
@@ -70,7 +71,8 @@ var options = []option{
 	{"encrypt", "on", "encrypt TCP payloads: `on` or off", false, onOff(func(o *Options) *bool { return &o.Encrypt })},
 	{"timeout", "30s", "the `time` that a silent or absent PE is waited for", false, duration(100*time.Millisecond, 1000*time.Hour, func(o *Options) *time.Duration { return &o.Timeout })},
 	{"bg", "", "return at once and keep trying to join", true, onOff(func(o *Options) *bool { return &o.Background })},
-	{"listen", "", "the `address` to listen on (default the one that reaches PE 0)", false, setListen},
+	{"replace", "", "take the PEs that do not answer for dead, and re-form the job without them", true, onOff(func(o *Options) *bool { return &o.Replace })},
+	{"listen", "", "the `address` to listen on (default the one that reaches SOURCE)", false, setListen},
 	{"device", "", "the RDMA `port`, as mlx5_0:1; several joined by + (default the best)", false, text(func(o *Options) *string { return &o.Device })},
 	{"gid_index", "", "the `index` of the GID to use", false, number(0, 255, func(o *Options) *int { return &o.GIDIndex })},
 	{"pkey", "", "the partition `key`, as 0x8012", false, number(1, 0xffff, func(o *Options) *int { return &o.PKey })},
@@ -184,7 +186,7 @@ func setTransports(o *Options, value string) error {
 func setListen(o *Options, value string) error {
 	o.Listen = strings.Trim(value, "[]")
 	if strings.Count(value, ":") == 1 {
-		return fmt.Errorf("it is an address with no port; PE 0's port goes in SOURCE, as in HOST:PORT/JOB")
+		return fmt.Errorf("it is an address with no port; the job's port goes in SOURCE, as in HOST:PORT/JOB")
 	}
 	return nil
 }

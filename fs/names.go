@@ -13,6 +13,7 @@ func (t *tree) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fu
 	if t.node(in.NodeId).kind != allDir {
 		return fuse.EPERM
 	}
+	defer t.occupy(t.node(in.NodeId))()
 	existing := state.Keep
 	if in.Flags&unix.O_EXCL != 0 {
 		existing = state.Refuse
@@ -40,16 +41,18 @@ func (t *tree) Unlink(_ <-chan struct{}, header *fuse.InHeader, name string) fus
 	if t.node(header.NodeId).kind != allDir {
 		return fuse.EPERM
 	}
+	defer t.occupy(t.node(header.NodeId))()
 	return t.status(t.job.Catalogue.Free(t.context(header), name))
 }
 
 func (t *tree) Rename(_ <-chan struct{}, in *fuse.RenameIn, name, to string) fuse.Status {
 	switch {
-	case t.node(in.NodeId).kind != allDir || in.Newdir != in.NodeId:
+	case t.node(in.NodeId).kind != allDir || t.node(in.Newdir).kind != allDir:
 		return fuse.EPERM
 	case in.Flags&^unix.RENAME_NOREPLACE != 0:
 		return fuse.EINVAL
 	}
+	defer t.occupy(t.node(in.NodeId))()
 	return t.status(t.job.Catalogue.Rename(t.context(&in.InHeader), name, to, in.Flags == 0))
 }
 

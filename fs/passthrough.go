@@ -60,6 +60,9 @@ func (t *tree) probePassthrough(capabilities uint64) {
 // backingMemory returns a file's memory, retained, or nil if the kernel cannot be given it.
 func backingMemory(ctx context.Context, file rma.File) (*heap.Segment, error) {
 	memory, err := file.Memory(ctx)
+	if errors.Is(err, rma.ErrLost) { // it can still be written, through the daemon
+		return nil, nil
+	}
 	if memory != nil && (memory.File() == nil || memory.OnDisk()) { // the kernel may refuse a file of a stacked file system
 		memory.Release()
 		return nil, nil

@@ -69,6 +69,9 @@ const firstFreshID = 1 << 62
 
 // inode is the same at every lookup. It is also the id of a node that is not fresh.
 func (n node) inode() uint64 {
+	if n.kind == allDir { // its pe tells its substitutes apart
+		return uint64(allDir)
+	}
 	place := uint64(n.pe)<<8 | uint64(n.kind)
 	if n.segment == nil {
 		return place
@@ -89,6 +92,8 @@ type tree struct {
 	lines    lineRecord
 
 	noPassthrough string // why, or "" if there is passthrough
+
+	allDirs allDirs
 
 	lastID  atomic.Uint64
 	mu      sync.RWMutex
@@ -169,10 +174,10 @@ func (t *tree) named(dir node, s *state.Segment) (node, bool) {
 	case dir.kind == allDir:
 		return node{kind: allFile, pe: t.job.Peers.PE(), segment: s}, true
 	case dir.kind == peDir:
-		return node{kind: partFile, pe: dir.pe, segment: s}, t.job.Catalogue.Has(dir.pe, s)
+		return node{kind: partFile, pe: dir.pe, segment: s}, true
 	}
 	// A link to the memory would get round a read-only mount.
-	return node{kind: memoryLink, pe: dir.pe, segment: s}, dir.kind == ptrDir && !t.options.ReadOnly && t.job.Peers.IsNear(dir.pe) && t.job.Catalogue.Has(dir.pe, s)
+	return node{kind: memoryLink, pe: dir.pe, segment: s}, dir.kind == ptrDir && !t.options.ReadOnly && t.job.Peers.IsNear(dir.pe)
 }
 
 func (dir node) fixedEntries() []entry {
@@ -199,12 +204,46 @@ func (t *tree) find(dir node, name string) (node, bool) {
 			return t.numbered(dir, pe)
 		}
 	}
+	return node{}, false
+}
+
+func (dir node) holdsSegments() bool {
+	return dir.kind == allDir || dir.kind == peDir || dir.kind == ptrDir
+}
+
+// lookUpSegment waits for the job's leader unless this PE has a lease on the names.
+func (t *tree) lookUpSegment(header *fuse.InHeader, dir node, name string, out *fuse.EntryOut) fuse.Status {
 	name, fetches := strings.CutSuffix(name, fetchSuffix)
-	n, ok := t.named(dir, t.job.Catalogue.Lookup(name))
+	segment, known := t.job.Catalogue.FindNow(name)
+	if !known {
+		if state.CheckName(name) != nil {
+			return fuse.ENOENT
+		}
+		if !t.loop.MayBlock(header) {
+			return fuse.EAGAIN
+		}
+		find := t.job.Catalogue.FindPart
+		if dir.kind == allDir {
+			find = t.job.Catalogue.Find
+			defer t.occupy(dir)()
+		}
+		var err error
+		if segment, err = find(t.context(header), name); err != nil {
+			return t.status(err)
+		}
+	}
+	n, ok := t.named(dir, segment)
 	if fetches {
 		n.kind, ok = fetchLink, ok && n.kind == memoryLink
 	}
-	return n, ok
+	if !ok {
+		return fuse.ENOENT
+	}
+	t.enter(n, out)
+	if !t.loop.IsOnWorker(header) {
+		t.race(n).pace(t.loop, header, out)
+	}
+	return fuse.OK
 }
 
 // fetchSuffix makes a name that no segment can have. With this second link, only an
@@ -230,7 +269,11 @@ func (t *tree) Lookup(_ <-chan struct{}, header *fuse.InHeader, name string, out
 	if header.NodeId == uint64(rootDir) && t.lookUpRevoked(name, out) {
 		return fuse.OK
 	}
-	n, ok := t.find(t.node(header.NodeId), name)
+	dir := t.node(header.NodeId)
+	if dir.holdsSegments() {
+		return t.lookUpSegment(header, dir, name, out)
+	}
+	n, ok := t.find(dir, name)
 	if !ok {
 		return fuse.ENOENT
 	}
@@ -257,6 +300,9 @@ func (t *tree) enter(n node, out *fuse.EntryOut) node {
 		if n.kind != ptrDir { // its PE may leave this host
 			out.SetEntryTimeout(forever)
 		}
+	}
+	if n.kind == allDir {
+		t.allDirs.substitute(out)
 	}
 	t.describe(n, &out.Attr)
 	return n
@@ -371,7 +417,16 @@ func (t *tree) OpenDir(_ <-chan struct{}, _ *fuse.OpenIn, out *fuse.OpenOut) fus
 func (t *tree) ReadDir(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
 	l := t.handle(in.Fh).(*listing)
 	if in.Offset == 0 || l.entries == nil {
-		l.entries = t.list(t.node(in.NodeId))
+		dir := t.node(in.NodeId)
+		if dir.holdsSegments() {
+			release := t.occupy(dir)
+			err := t.job.Catalogue.Refresh(t.context(&in.InHeader), dir.kind != allDir)
+			release()
+			if err != nil {
+				return t.status(err)
+			}
+		}
+		l.entries = t.list(dir)
 	}
 	for _, e := range l.entries[min(in.Offset, uint64(len(l.entries))):] {
 		if !out.AddDirEntry(fuse.DirEntry{Name: e.name, Ino: e.inode(), Mode: t.mode(e.node)}) {

@@ -21,6 +21,14 @@ func awaitState(t *testing.T, observer *cluster.PE, pe int, state keyxchg.State)
 	return found
 }
 
+// changeWithOneLost checks a change to all/ in a job of three PEs that has lost a voter.
+func changeWithOneLost(path cluster.Path) string {
+	if path.Hosts == 2 {
+		return `within 1000 fails "Host is down" touch $M2/all/new`
+	}
+	return `touch $M2/all/new; rm $M2/all/new`
+}
+
 func TestFailureOfAKilledPE(t *testing.T) {
 	overEveryPathAtOnce(t, func(t *testing.T, path cluster.Path) {
 		j := startJob(t, path, 3, "")
@@ -34,10 +42,10 @@ func TestFailureOfAKilledPE(t *testing.T) {
 			within 1000 fails "Host is down" cat $M0/pe/1/heap
 			fails "Host is down" put $M2/pe/1/heap x
 			fails "PE 1 on .* is down" ctl $M2 barrier
-			fails "Host is down" touch $M2/all/new
+			%s
 			ls -lR $M0/ > /dev/null; is $M2 '.pes[1].state' down
 			same kept $(head -c 4 $M2/pe/0/x)
-			echo barrier pes=0,2 > $M0/ctl & track; echo barrier pes=0,2 > $M2/ctl; wait_all`, j.PEs[1].Pid())
+			echo barrier pes=0,2 > $M0/ctl & track; echo barrier pes=0,2 > $M2/ctl; wait_all`, j.PEs[1].Pid(), changeWithOneLost(path))
 		j.PEs[1].Kill()
 
 		must(t, j.PEs[1].Start()) // over its dead mount
@@ -46,7 +54,7 @@ func TestFailureOfAKilledPE(t *testing.T) {
 			t.Errorf("the incarnation went from %d to %d", before, after)
 		}
 		sh(t, j, `cmp -n 3 /dev/zero $M0/pe/1/heap
-			absent $M0/pe/1/x; absent $M1/all/x
+			same 4096 $(stat -c %s $M1/all/x); fails "Input/output" cat $M0/pe/1/x; fails "Input/output" cat $M1/all/x
 			fails "restarted" ctl $M2 fetch pe/1/x 0
 			fails "exists with 4096 bytes" ctl $M1 alloc x 8192
 			truncate -s 4096 $M1/all/x
@@ -76,8 +84,7 @@ func TestFailureOfPE0(t *testing.T) {
 		whileAway := `put $M1/pe/2/x kept; same kept $(head -c 4 $M2/self/x)
 			ctl $M2 add pe/1/heap 0 1
 			{ flock 8; not flock -n $M2/self/x true; } 8< $M1/pe/2/x
-			within 1000 fails "Host is down" touch $M1/all/new
-			fails "PE 0" ctl $M2 barrier`
+			fails "PE 0" ctl $M2 barrier; ` + changeWithOneLost(path)
 		j.PEs[0].Signal(syscall.SIGSTOP)
 		awaitState(t, j.PEs[1], 0, keyxchg.Down)
 		awaitState(t, j.PEs[2], 0, keyxchg.Down)
@@ -93,7 +100,7 @@ func TestFailureOfPE0(t *testing.T) {
 		must(t, j.PEs[0].Start())
 		must(t, j.AwaitAll())
 		sh(t, j, `on_every_pe shmemfs ctl barrier; same 2 $(ctl $M0 fetch pe/1/heap 0)
-			absent $M0/all/x; ctl $M0 alloc x 4096; same kept $(head -c 4 $M0/pe/2/x)
+			same kept $(head -c 4 $M0/pe/2/x); fails "Input/output" cat $M0/all/x; ctl $M0 alloc x 4096; cmp -n 4096 /dev/zero $M0/all/x
 			rm $M0/all/x; absent $M2/all/x`)
 	})
 }
@@ -121,7 +128,7 @@ func TestAnAbsentPEIsWaitedFor(t *testing.T) {
 	j := newJob(t, shmPath, 2, "timeout=1")
 	must(t, j.PEs[0].Start())
 	awaitState(t, j.PEs[0], 1, keyxchg.Absent)
-	sh(t, j, `within 500 ls -lR $M0/ > /dev/null
+	sh(t, j, `within 1000 ls -lR $M0/ > /dev/null
 		fails "Host is down" cat $M0/pe/1/heap & track
 		fails "PE 1 has not joined" ctl $M0 barrier & track
 		fails "Host is down" touch $M0/all/x

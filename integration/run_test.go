@@ -160,6 +160,10 @@ func TestSixteenHostsInAnyOrder(t *testing.T) {
 func TestConnectionsGrowWithTheLogarithm(t *testing.T) {
 	j := startJob(t, cluster.Path{Options: "transport=tcp"}, 64, "size=4k")
 	sh(t, j, "%s", fmt.Sprintf(`on_every_pe bash -c 'echo barrier > $SHMEMFS_DIR/ctl'
-		most=$(ss -Htnp state established | sed -n 's/.*pid=\([0-9]*\).*/\1/p' | sort | uniq -c | sort -n | awk 'END { print $1 }')
-		((most >= 6 && most <= %d))`, 4*6+5)) // a stream for calls and one for data, each way, in each round; and the tree
+		few() {
+			most=$(ss -Htnp state established | sed -n 's/.*pid=\([0-9]*\).*/\1/p' | sort | uniq -c | sort -n | awk 'END { print $1 }')
+			((most >= 6 && most <= %d))
+		}
+		# The leader stands in for parents that join late, and closes those links once they are idle.
+		eventually few`, 4*6+5+2)) // a stream for calls and one for data, each way, in each round; the tree; and the other voters
 }

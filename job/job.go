@@ -25,7 +25,7 @@ type Job struct {
 	lines atomic.Pointer[func() Lines]
 }
 
-// New makes a PE that can use its own memory, which it takes over. It reaches the others after Peers.Join.
+// New makes a PE that can use its own memory, which it takes over. It reaches the others after Join.
 func New(config peer.Config, memory state.Memory) (*Job, error) {
 	peers, err := peer.New(config)
 	if err != nil {
@@ -45,6 +45,9 @@ func New(config peer.Config, memory state.Memory) (*Job, error) {
 	peer.Handle(peers, askContention, j.survey)
 	return j, nil
 }
+
+// Join enters the job, trying until ctx ends or it is refused.
+func (j *Job) Join(ctx context.Context) error { return j.Catalogue.Group.Join(ctx) }
 
 // AwaitEveryone returns once every PE is up.
 func (j *Job) AwaitEveryone(ctx context.Context) error {

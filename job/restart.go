@@ -47,7 +47,10 @@ func (k *keptFiles) take() map[uint64]bool {
 // PrepareRestart returns when nothing that this PE's processes wrote is still on its way.
 func (j *Job) PrepareRestart(ctx context.Context) error {
 	j.Files.AwaitCloses()
-	_ = j.RMA.NewFence().Wait(ctx) // it no longer matters whether those writes succeeded
+	_ = j.RMA.NewFence().Wait(ctx)                 // it no longer matters whether those writes succeeded
+	if err := j.Catalogue.Flush(ctx); err != nil { // a killed process may have begun an alloc
+		return err
+	}
 	_, err := peer.Call(ctx, j.Peers, 0, keepFiles, j.Files.Made())
 	return err
 }
@@ -65,8 +68,7 @@ func (j *Job) Restart(ctx context.Context, count int, keepHeap bool) error {
 	if j.Peers.PE() != 0 {
 		return nil
 	}
-	// This changes nothing, but it comes after any alloc that a killed process had begun, so the list is complete.
-	if err := j.Catalogue.Alloc(ctx, state.HeapName, heap.Size()); err != nil {
+	if err := j.Catalogue.Group.Sync(ctx); err != nil {
 		return err
 	}
 	files := j.kept.take()

@@ -2,6 +2,7 @@ package job
 
 import (
 	"shmemfs/job/rma"
+	"shmemfs/job/state/group"
 	"shmemfs/keyxchg"
 )
 
@@ -12,6 +13,7 @@ type Status struct {
 	NPEs     int             `json:"n_pes"`
 	PEs      []PEStatus      `json:"pes"`
 	Segments []SegmentStatus `json:"segments"`
+	Names    group.Status    `json:"names"`
 	Contention
 }
 
@@ -30,18 +32,19 @@ type PEStatus struct {
 type SegmentStatus struct {
 	Name string `json:"name"`
 	Size int64  `json:"size"`
+	Lost bool   `json:"lost,omitempty"` // this PE's part
 }
 
 // Status describes the job now.
 func (j *Job) Status() Status {
-	status := Status{Job: j.Peers.Job(), MyPE: j.Peers.PE(), NPEs: j.Peers.NPEs(), Contention: j.contention()}
+	status := Status{Job: j.Peers.Job(), MyPE: j.Peers.PE(), NPEs: j.Peers.NPEs(), Names: j.Catalogue.Group.Status(), Contention: j.contention()}
 	for pe := range status.NPEs {
 		m := j.Peers.Member(pe)
 		reach := j.Peers.Describe(m)
 		status.PEs = append(status.PEs, PEStatus{pe, m.Host, reach.State, m.Incarnation, reach.Transport, reach.Reason, j.RMA.Traffic(pe)})
 	}
 	for _, s := range j.Catalogue.Segments() {
-		status.Segments = append(status.Segments, SegmentStatus{j.Catalogue.Name(s), s.Size()})
+		status.Segments = append(status.Segments, SegmentStatus{j.Catalogue.Name(s), s.Size(), s.IsLost()})
 	}
 	return status
 }

@@ -32,49 +32,62 @@ type Caller struct {
 	Topic       Topic
 }
 
-// Topic tells Config.Serve what a stream is for.
+// Topic tells a Handler more of what a stream is for.
 type Topic struct {
 	Session   int64
 	Transport string
 }
 
-type purpose string
+// Purpose chooses the Handler of a stream.
+type Purpose string
 
-const (
-	toServe  purpose = "serve"
-	toJoin   purpose = "join"
-	toReport purpose = "report"
-	toRemind purpose = "remind"
-	toProbe  purpose = "probe"
-	toFeed   purpose = "feed"
-)
+// ToServe is the purpose of the streams that Dial opens. The packages above add others.
+const ToServe Purpose = "serve"
 
 // hello opens every stream, after the TLS handshake.
 type hello struct {
 	Protocol int
 	Terms    Terms
-	Purpose  purpose
+	Purpose  Purpose
 	From     Caller
-	To       int64 // the incarnation that the caller expects; 0 for whichever PE 0 there is
+	To       uint64 // the token of the daemon that the caller wants; 0 for any PE of the job
 }
 
 type welcome struct {
 	Refusal string
 	Job     string
+	Gone    bool // the daemon that the caller wants no longer has the address
 }
 
 // Refusal is a PE's final no. Trying again will not change it.
 type Refusal struct {
 	error
 	stranger bool // it came from some other job
+	gone     bool // it came from another daemon than the one that was called
 }
 
 func (r *Refusal) Unwrap() error { return r.error }
 
-// Dial opens a stream to m's Config.Serve. It fails with EHOSTDOWN, or with EMFILE if
+// Refuse makes a Refusal of a PE's words.
+func Refuse(reason string) *Refusal { return &Refusal{error: errors.New(reason)} }
+
+// HasExited reports whether the error of a call to a member shows that its daemon has
+// ended: nothing listens at its address, or something else does. Silence shows nothing.
+func HasExited(err error) bool {
+	refusal, refused := errors.AsType[*Refusal](err)
+	return errors.Is(err, syscall.ECONNREFUSED) || refused && (refusal.gone || refusal.stranger)
+}
+
+// IsSilence reports whether a call failed because no answer came in time.
+func IsSilence(err error) bool {
+	timeout, isNet := errors.AsType[net.Error](err)
+	return errors.Is(err, context.DeadlineExceeded) || isNet && timeout.Timeout()
+}
+
+// Dial opens a stream to m's handler for ToServe. It fails with EHOSTDOWN, or with EMFILE if
 // either PE is out of descriptors.
 func (n *Node) Dial(ctx context.Context, m Member, topic Topic) (*Stream, error) {
-	stream, err := n.dial(ctx, m, toServe, topic, n.config.Timeout)
+	stream, err := n.Call(ctx, m, ToServe, topic, n.config.Timeout)
 	if err != nil && ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	} else if errno.IsOutOfDescriptors(err) {
@@ -85,38 +98,47 @@ func (n *Node) Dial(ctx context.Context, m Member, topic Topic) (*Stream, error)
 	return stream, nil
 }
 
-func (n *Node) dial(ctx context.Context, m Member, why purpose, topic Topic, patience time.Duration) (*Stream, error) {
+// Call opens a stream to a member for any purpose, and passes the network's errors on as they are.
+func (n *Node) Call(ctx context.Context, m Member, why Purpose, topic Topic, patience time.Duration) (*Stream, error) {
 	host, port, err := net.SplitHostPort(m.Addr)
 	if err != nil {
 		return nil, err
 	}
-	if host == "" || m.PE == 0 && n.config.Rendezvous.Host != "" {
-		n.mu.Lock()
-		host = n.rootHost
-		n.mu.Unlock()
+	if host == "" && n.config.PE == 0 { // The launcher's name for this host may not even resolve.
+		host = loopback
+	} else if host == "" {
+		host = n.config.Rendezvous.Hosts()[0]
 	}
-	return n.open(ctx, "tcp", net.JoinHostPort(host, port), hello{Purpose: why, From: Caller{Topic: topic}, To: m.Incarnation}, patience)
+	return n.open(ctx, "tcp", net.JoinHostPort(host, port), hello{Purpose: why, From: Caller{Topic: topic}, To: m.Token}, patience)
 }
+
+// connectTime bounds the TCP handshake of a call that its caller will repeat. The kernel
+// tries ever more slowly, so starting again finds a host that has come back sooner.
+const connectTime = 2 * time.Second
 
 func (n *Node) open(ctx context.Context, network, address string, h hello, patience time.Duration) (*Stream, error) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	socket, err := new(net.Dialer).DialContext(ctx, network, address)
+	var dialer net.Dialer
+	if h.Purpose != ToServe {
+		dialer.Timeout = connectTime
+	}
+	socket, err := dialer.DialContext(ctx, network, address)
 	if err != nil {
 		return nil, errno.ExplainDescriptors(err)
 	}
 	h.Protocol, h.Terms = Protocol, n.config.Terms
-	h.From.PE, h.From.Incarnation, h.From.Timeout = n.config.PE, n.Self().Incarnation, n.config.Timeout
+	h.From.PE, h.From.Incarnation, h.From.Timeout = n.config.PE, n.Member(n.config.PE).Incarnation, n.config.Timeout
 	stream := n.identity.Client(socket)
-	reply, err := exchange[hello, welcome](ctx, stream, h)
+	reply, err := Exchange[hello, welcome](ctx, stream, h)
 	notTLS, _ := errors.AsType[tls.RecordHeaderError](err)
 	switch {
 	case string(notTLS.RecordHeader[:]) == accept.NoDescriptor:
 		err = errno.OutOfDescriptors("that PE")
 	case errors.Is(err, ErrWrongKey):
-		err = &Refusal{err, true}
+		err = &Refusal{error: err, stranger: true}
 	case err == nil && reply.Refusal != "":
-		err = &Refusal{errors.New(reply.Refusal), reply.Job != n.config.Job}
+		err = &Refusal{errors.New(reply.Refusal), reply.Job != n.config.Job, reply.Gone}
 	case err == nil:
 		return stream, nil
 	}
@@ -124,11 +146,11 @@ func (n *Node) open(ctx context.Context, network, address string, h hello, patie
 	return nil, err
 }
 
-// exchange sends one message and receives one. If ctx ends first, it closes the stream.
-func exchange[In, Out any](ctx context.Context, stream *Stream, in In) (out Out, err error) {
+// Exchange sends one message and receives one. If ctx ends first, it closes the stream.
+func Exchange[In, Out any](ctx context.Context, stream *Stream, in In) (out Out, err error) {
 	stop := context.AfterFunc(ctx, func() { _ = stream.Close() })
 	if err = rpc.Send(stream, in); err == nil {
-		out, err = rpc.Receive[Out](stream)
+		out, err = rpc.ReceiveUpTo[Out](stream, rpc.LargestState)
 	}
 	if !stop() {
 		return out, fmt.Errorf("no answer: %w", ctx.Err())
@@ -147,29 +169,8 @@ func (n *Node) answer(socket net.Conn) {
 		_ = stream.Close()
 		return
 	}
-	if h.Purpose == toServe {
-		_ = stream.SetDeadline(time.Time{})
-		n.config.Serve(n.life, h.From, stream)
-		return
-	}
-	defer func() { _ = stream.Close() }()
-	switch h.Purpose {
-	case toJoin:
-		answerOnce(stream, n.admit)
-	case toReport:
-		answerOnce(stream, n.investigate)
-	case toRemind:
-		answerOnce(stream, n.remember)
-	case toFeed:
-		n.follow(h.From, stream)
-	}
-}
-
-func answerOnce[In, Out any](stream *Stream, answer func(In) Out) {
-	if in, err := rpc.Receive[In](stream); err == nil {
-		_ = stream.SetDeadline(time.Time{}) // the reply is small enough never to block
-		_ = rpc.Send(stream, answer(in))
-	}
+	_ = stream.SetDeadline(time.Time{})
+	n.handlers[h.Purpose](n.life, h.From, stream)
 }
 
 func (n *Node) greet(stream *Stream) (hello, error) {
@@ -181,7 +182,7 @@ func (n *Node) greet(stream *Stream) (hello, error) {
 		return h, err
 	}
 	if err := n.check(h); err != nil {
-		_ = rpc.Send(stream, welcome{err.Error(), n.config.Job})
+		_ = rpc.Send(stream, welcome{err.Error(), n.config.Job, h.To != 0 && h.To != n.token})
 		return h, err
 	}
 	return h, rpc.Send(stream, welcome{})
@@ -201,18 +202,12 @@ func (n *Node) check(h hello) error {
 		return fmt.Errorf("this PE has size=%d but PE %d has size=%d: give every PE the same size", theirs.Size, me, mine.Size)
 	case h.From.PE < 0 || h.From.PE >= mine.NPEs || h.From.Timeout <= 0:
 		return fmt.Errorf("pe=%d with timeout=%v is not valid for npes=%d", h.From.PE, h.From.Timeout, mine.NPEs)
-	case h.Purpose == toJoin || h.Purpose == toReport || h.Purpose == toRemind:
-		if me != 0 {
-			return fmt.Errorf("that address is PE %d, not PE 0", me)
-		}
-	case h.To != n.Self().Incarnation:
+	case n.handlers[h.Purpose] == nil:
+		return fmt.Errorf("PE %d takes no stream for %q", me, h.Purpose)
+	case h.To != n.token && (h.To != 0 || h.Purpose == ToServe):
 		return errors.New("the PE that was at that address has gone")
-	case h.From.Incarnation < n.Member(h.From.PE).Incarnation:
-		return errReplaced(h.From.PE)
+	case h.Purpose == ToServe && h.From.Incarnation < n.Member(h.From.PE).Incarnation:
+		return fmt.Errorf("another mount became PE %d while this one was away: unmount this one", h.From.PE)
 	}
 	return nil
-}
-
-func errReplaced(pe int) error {
-	return fmt.Errorf("another mount became PE %d while this one was away: unmount this one", pe)
 }

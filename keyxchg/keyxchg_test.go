@@ -75,95 +75,107 @@ func TestPEsThatStartTogetherMakeOneKey(t *testing.T) {
 	}
 }
 
-func newNode(t testing.TB, key Key, pe, npes int) *Node {
+const toEcho Purpose = "echo"
+
+// newNode makes a PE that answers toEcho with its number.
+func newNode(t testing.TB, key Key, pe int, at Rendezvous) *Node {
 	n, err := New(Config{
-		Terms: Terms{Job: fmt.Sprint(t.Name(), os.Getpid()), NPEs: npes}, PE: pe, Key: key, Timeout: 5 * time.Second, Log: slog.New(slog.DiscardHandler),
-		Serve: func(_ context.Context, _ Caller, stream *Stream) { _ = stream.Close() },
+		Terms: Terms{Job: fmt.Sprint(t.Name(), os.Getpid()), NPEs: 3}, PE: pe, Key: key, Rendezvous: at, Timeout: 5 * time.Second, Log: slog.New(slog.DiscardHandler),
 	})
 	if err != nil {
 		t.Fatal(err)
 	}
+	n.Handle(toEcho, func(_ context.Context, _ Caller, stream *Stream) {
+		_ = rpc.Send(stream, pe)
+		_ = stream.Close()
+	})
 	t.Cleanup(n.Close)
 	return n
 }
 
-func TestTheTreeHealsRoundTheDead(t *testing.T) {
-	const npes = 30 // three levels
-	key, nodes := NewKey(), map[int]*Node{}
-	join := func(pe int) {
-		nodes[pe] = newNode(t, key, pe, npes)
-		if err := nodes[pe].Join(t.Context()); err != nil {
-			t.Fatal(err)
-		}
+func whoAnswers(t testing.TB, n *Node) int {
+	stream, err := n.Meet(t.Context(), toEcho, 5*time.Second)
+	if err != nil {
+		t.Fatal(err)
 	}
-	leave := func(pe int) {
-		nodes[pe].Close()
-		delete(nodes, pe)
+	defer func() { _ = stream.Close() }()
+	pe, err := rpc.Receive[int](stream)
+	if err != nil {
+		t.Fatal(err)
 	}
-	agree := func() {
-		t.Helper()
-		deadline := time.After(15 * time.Second)
-		for _, n := range nodes {
-			for pe := 0; pe < npes; {
-				changed := n.Changed()
-				if m, live := n.Member(pe), nodes[pe]; live == nil && m.State == Down || live != nil && m.State == Up && m.Incarnation == live.Self().Incarnation {
-					pe++
-					continue
-				}
-				select {
-				case <-changed:
-				case <-deadline:
-					t.Fatalf("PE %d has %+v", n.config.PE, n.Member(pe))
-				}
-			}
-		}
-	}
-	for pe := range npes {
-		join((npes - pe) % npes) // children before their parents
-	}
-	agree()
-	leave(1)
-	leave(5)
-	agree()
-	leave(0)
-	agree()
-	leave(7) // while nobody keeps the roster
-	join(0)
-	join(5)
-	join(1)
-	agree()
+	return pe
 }
 
-// FuzzHello sends what a holder of the key could to PE 0, which must go on admitting PEs.
-func FuzzHello(f *testing.F) {
-	f.Add(`{"Protocol":1,"Purpose":"join","From":{"PE":1,"Timeout":1}}`, `{"Member":{"PE":-1},"Renewals":[{"PE":9}]}`)
-	f.Add(`{"Protocol":1,"Purpose":"report","From":{"PE":1,"Timeout":1}}`, `{"Member":{"PE":2,"Addr":"nowhere"}}`)
-	f.Add(`{"Protocol":1,"Purpose":"join","From":{"PE":1,"Timeout":1}}`, `{"Member":{"PE":1},"Renewals":[{"PE":2}]}`)
-	f.Add(`{"Protocol":2}`, `[]`)
+func TestAnotherPETakesTheRendezvousOver(t *testing.T) {
 	key := NewKey()
-	f.Fuzz(func(t *testing.T, greeting, message string) {
+	founder, second := newNode(t, key, 0, Rendezvous{}), newNode(t, key, 1, Rendezvous{})
+	if err := founder.ListenAsFounder(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+	if pe, again := whoAnswers(t, second), second.TakeRendezvous(t.Context()); pe != 0 || !again {
+		t.Fatalf("PE %d answered, and PE 1 would try again: %v", pe, again)
+	}
+	founder.Close()
+	second.TakeRendezvous(t.Context())
+	if pe := whoAnswers(t, newNode(t, key, 2, Rendezvous{})); pe != 1 {
+		t.Errorf("PE %d answered", pe)
+	}
+}
+
+func TestOnlyARefusalShowsThatADaemonHasExited(t *testing.T) {
+	key := NewKey()
+	founder, caller := newNode(t, key, 0, Rendezvous{}), newNode(t, key, 1, Rendezvous{})
+	silent, err := net.Listen("tcp", "127.0.0.1:0")
+	if err == nil {
+		err = founder.ListenAsFounder(t.Context())
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	call := func(m Member, patience time.Duration) error {
+		_, err := caller.Call(t.Context(), m, toEcho, Topic{}, patience)
+		return err
+	}
+	if err := call(Member{Addr: founder.Self().Addr, Token: 2}, 5*time.Second); !HasExited(err) {
+		t.Errorf("another daemon at the address gave %v", err)
+	}
+	stopped := Member{Addr: silent.Addr().String(), Token: 2}
+	if err := call(stopped, 20*time.Millisecond); HasExited(err) || !IsSilence(err) {
+		t.Errorf("a stopped daemon gave %v", err)
+	}
+	_ = silent.Close()
+	if err := call(stopped, 5*time.Second); !HasExited(err) {
+		t.Errorf("a closed port gave %v", err)
+	}
+}
+
+// FuzzHello sends what a holder of the key could to a PE, which must go on answering.
+func FuzzHello(f *testing.F) {
+	f.Add(`{"Protocol":2,"Purpose":"echo","From":{"PE":1,"Timeout":1}}`)
+	f.Add(`{"Protocol":2,"Purpose":"serve","From":{"PE":-1,"Timeout":1}}`)
+	f.Add(`{"Protocol":2,"Purpose":"?","From":{"PE":1,"Timeout":1}}`)
+	f.Add(`{"Protocol":1}`)
+	key := NewKey()
+	f.Fuzz(func(t *testing.T, greeting string) {
 		var h hello
-		var c claim
-		if json.Unmarshal([]byte(greeting), &h) != nil || json.Unmarshal([]byte(message), &c) == nil && c.Member.Addr != "" && c.Member.Addr != "nowhere" {
-			return // PE 0 would dial that address
+		if json.Unmarshal([]byte(greeting), &h) != nil {
+			return
 		}
-		root := newNode(t, key, 0, 3)
-		if err := root.Join(t.Context()); err != nil {
+		founder := newNode(t, key, 0, Rendezvous{})
+		if err := founder.ListenAsFounder(t.Context()); err != nil {
 			t.Fatal(err)
 		}
-		socket, err := net.Dial("tcp", root.Self().Addr)
+		socket, err := net.Dial("tcp", founder.Self().Addr)
 		if err != nil {
 			t.Fatal(err)
 		}
-		h.Terms = root.config.Terms
-		stream := root.identity.Client(socket)
+		h.Terms = founder.config.Terms
+		stream := founder.identity.Client(socket)
 		_ = stream.SetDeadline(time.Now().Add(time.Second))
-		if _, err := exchange[hello, welcome](t.Context(), stream, h); err == nil && rpc.Send(stream, json.RawMessage(message)) == nil {
-			_, _ = rpc.Receive[json.RawMessage](stream)
-		}
+		_, _ = Exchange[hello, welcome](t.Context(), stream, h)
 		_ = stream.Close()
-		if err := newNode(t, key, 2, 3).Join(t.Context()); err != nil {
-			t.Error(err)
+		if pe := whoAnswers(t, newNode(t, key, 2, Rendezvous{})); pe != 0 {
+			t.Errorf("PE %d answered", pe)
 		}
 	})
 }

@@ -1,19 +1,18 @@
 // Package keyxchg lets the PEs of a job find each other and prove that they hold
 // its key. The streams that it opens then carry each segment's memory keys.
 //
-// PE 0 is the rendezvous. It admits each PE and alone decides who is up. The
-// roster flows down a tree of PEs, whose heartbeats also find the dead, so no PE
-// keeps more than a few connections for it. Losing PE 0 freezes the roster and
-// nothing else; the others rejoin when it returns.
+// A new PE meets the job at its rendezvous, where any member may be listening. Who is a
+// member is not decided here: job/state does that, and publishes the result in the Roster.
 package keyxchg
 
 import (
 	"context"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"net"
+	"strconv"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"shmemfs/internal/accept"
@@ -25,110 +24,108 @@ type Config struct {
 	PE         int
 	Key        Key
 	Rendezvous Rendezvous
-	Listen     string // an address of this host, or "" for the one that reaches PE 0
+	Listen     string // an address of this host, or "" for the one that reaches the rendezvous
 	Timeout    time.Duration
 
 	Host       string
 	Node       string
 	Transports []string
 
-	// Serve gets each stream that a member opens with Dial. It must close the
-	// stream and return when the context ends.
-	Serve func(context.Context, Caller, *Stream)
-	Log   *slog.Logger
+	Log *slog.Logger
 }
 
-// Node is one PE's place in a job.
+// Handler serves one stream. It must close the stream, and return when the context ends.
+type Handler func(context.Context, Caller, *Stream)
+
+// Node is one PE's end of its streams.
 type Node struct {
 	*Roster
 	config   Config
 	identity *Identity
+	token    uint64
+	handlers map[Purpose]Handler
 	life     context.Context
 	end      context.CancelFunc
 	running  sync.WaitGroup
-	reminded atomic.Bool
-	nudge    chan struct{} // wakes stayJoined
 
-	mu        sync.Mutex
-	self      Member
-	rootHost  string        // the address at which this PE reaches PE 0
-	admitter  int64         // the incarnation of the PE 0 that last admitted this PE
-	parents   int           // PEs that feed this one the roster
-	patience  time.Duration // with PE 0, at the next attempt to rejoin
-	orphanAt  time.Time     // from when having no parent is a reason to rejoin
-	renewals  map[int]Member
-	admitting []sync.Mutex // PE 0 only: one claim of a number at a time
+	mu              sync.Mutex
+	addr            string // "" until this PE listens
+	holdsRendezvous bool
+	unserved        net.Listener // this PE's own port, until Serve
 }
 
-// New prepares a node, which does nothing until Join.
+// New prepares a node, which does not listen yet.
 func New(config Config) (*Node, error) {
 	identity, err := config.Key.Identity()
 	if err != nil {
 		return nil, err
 	}
 	n := &Node{
-		Roster:   newRoster(config.NPEs, config.Timeout),
-		config:   config,
-		identity: identity,
-		nudge:    make(chan struct{}, 1),
-		self:     Member{PE: config.PE, Host: config.Host, Node: config.Node, Transports: config.Transports},
-		patience: config.Timeout,
-		renewals: map[int]Member{},
+		Roster: newRoster(config.NPEs, config.Timeout), config: config, identity: identity,
+		token: rand.Uint64() | 1, handlers: map[Purpose]Handler{},
 	}
 	n.life, n.end = context.WithCancel(context.Background())
 	return n, nil
 }
 
-// Join makes this PE a member. PE 0 only has to listen; the others try to reach it
-// until ctx ends or it refuses them.
-func (n *Node) Join(ctx context.Context) error {
-	join := n.joinRoot
-	if n.config.PE == 0 {
-		join = n.becomeRoot
-	}
-	listeners, err := join(ctx)
-	if err != nil {
-		for _, listener := range listeners {
-			_ = listener.Close()
-		}
-		return err
-	}
-	for _, listener := range listeners {
-		n.running.Go(func() { accept.Each(n.life, listener, n.answer) })
-	}
-	n.running.Go(n.feedChildren)
-	if n.config.PE != 0 {
-		n.running.Go(n.stayJoined)
-	}
-	return nil
-}
+// Handle says what serves the streams of one purpose. It must come before this PE listens.
+func (n *Node) Handle(why Purpose, serve Handler) { n.handlers[why] = serve }
 
-// Self is this PE as it was admitted.
+// Self is what this PE says of itself when it asks to join.
 func (n *Node) Self() Member {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return n.self
+	return Member{PE: n.config.PE, Host: n.config.Host, Node: n.config.Node, Addr: n.addr, Transports: n.config.Transports, Token: n.token}
 }
 
-// Close leaves the job and waits for every call of Config.Serve. It must not overlap Join.
+// Rendezvous is where this PE was told to meet the job.
+func (n *Node) Rendezvous() Rendezvous { return n.config.Rendezvous }
+
+// Close stops listening, and waits for every handler.
 func (n *Node) Close() {
+	n.mu.Lock()
 	n.end()
+	if n.unserved != nil {
+		_ = n.unserved.Close()
+	}
+	n.mu.Unlock()
 	n.running.Wait()
 }
 
-// listen opens this PE's port. A host of "" is every address.
-func (n *Node) listen(host, port string) (net.Listener, error) {
-	listener, err := net.Listen("tcp", net.JoinHostPort(host, port))
-	if err != nil {
-		return nil, fmt.Errorf("PE %d cannot listen: %w", n.config.PE, err)
+// Serve starts to answer at the port that Meet opened. Until then, callers wait.
+func (n *Node) Serve() {
+	n.mu.Lock()
+	listener := n.unserved
+	n.unserved = nil
+	n.mu.Unlock()
+	if listener != nil {
+		n.serve(listener)
 	}
-	address := listener.Addr().(*net.TCPAddr)
-	advertised := address.IP.String()
-	if address.IP.IsUnspecified() {
-		advertised = ""
-	}
+}
+
+// serve answers a listener's callers until Close.
+func (n *Node) serve(listener net.Listener) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.self.Addr = net.JoinHostPort(advertised, fmt.Sprint(address.Port))
-	return listener, nil
+	if n.life.Err() != nil {
+		_ = listener.Close()
+		return
+	}
+	n.running.Go(func() { accept.Each(n.life, listener, n.answer) })
+}
+
+// listen opens a port, where a host of "" is every address, gives it to use, and returns its number.
+func (n *Node) listen(host string, port int, use func(net.Listener)) (string, error) {
+	listener, err := net.Listen("tcp", net.JoinHostPort(host, strconv.Itoa(port)))
+	if err != nil {
+		return "", fmt.Errorf("PE %d cannot listen: %w", n.config.PE, err)
+	}
+	use(listener)
+	return strconv.Itoa(listener.Addr().(*net.TCPAddr).Port), nil
+}
+
+func (n *Node) advertise(host, port string) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.addr = net.JoinHostPort(host, port)
 }

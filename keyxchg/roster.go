@@ -19,36 +19,39 @@ const (
 	Down   State = "down"
 )
 
-// Member is what the job knows of one PE. Its three numbers are readings of PE 0's
-// clock in microseconds, so they grow even when PE 0 restarts.
+// Member is what the job knows of one PE.
 type Member struct {
 	PE         int
 	State      State
-	Host       string
-	Node       string // equal for PEs that can share memory
-	Addr       string // with no host part, on PE 0's host
-	Transports []string
-	Token uint64
+	Host       string   `json:",omitempty"`
+	Node       string   `json:",omitempty"` // equal for PEs that can share memory
+	Addr       string   `json:",omitempty"` // with no host part, on the host of a launcher's rendezvous
+	Transports []string `json:",omitempty"`
+	// Token is a random number that a daemon picks when it starts. It tells the daemon from
+	// any other that has had its address, even before either has an incarnation.
+	Token uint64 `json:",omitempty"`
 
-	Incarnation int64 // when it started
-	Epoch       int64 // when it last came up, or was renewed
-	Stamp       int64 // when this record was made
+	// Incarnation is the index in the job's log at which the daemon joined. Epoch is the index
+	// at which it last came up, or was renewed. Both only ever rise.
+	Incarnation int64 `json:",omitempty"`
+	Epoch       int64 `json:",omitempty"`
+	// Restarted says that another daemon had this number before.
+	Restarted bool `json:",omitempty"`
 }
 
-// Roster is one PE's copy of the list of members.
+// Roster is the list of members, as one PE sees it. It decides nothing: the job's
+// replicated state publishes the members here.
 type Roster struct {
 	timeout time.Duration
 
-	mu       sync.Mutex
-	members  []Member
-	versions []int // of the roster, when each member last changed
-	version  int
-	changed  chan struct{}
-	clock    int64
+	mu      sync.Mutex
+	members []Member
+	stalled bool
+	changed chan struct{}
 }
 
 func newRoster(npes int, timeout time.Duration) *Roster {
-	r := &Roster{timeout: timeout, members: make([]Member, npes), versions: make([]int, npes), changed: make(chan struct{})}
+	r := &Roster{timeout: timeout, members: make([]Member, npes), changed: make(chan struct{})}
 	for pe := range r.members {
 		r.members[pe] = Member{PE: pe, State: Absent}
 	}
@@ -69,12 +72,12 @@ func (r *Roster) Changed() <-chan struct{} {
 	return r.changed
 }
 
-// Tick reads a clock that never repeats, and that is past every number in the roster.
-func (r *Roster) Tick() int64 {
+// Stalled reports whether this PE cannot reach a majority. Until it can, the roster shows
+// only the deaths that this PE has found for itself.
+func (r *Roster) Stalled() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.clock = max(r.clock+1, time.Now().UnixMicro())
-	return r.clock
+	return r.stalled
 }
 
 // Await returns the PEs once each is up. It fails with EHOSTDOWN if one is down,
@@ -113,35 +116,19 @@ func (m Member) DownError() error {
 	return errno.New(syscall.EHOSTDOWN, "PE %d on %s is down", m.PE, m.Host)
 }
 
-// merge takes each record that is no older than the one it replaces.
-func (r *Roster) merge(records ...Member) {
+// Publish replaces some members' records, and says whether this PE is stalled.
+func (r *Roster) Publish(stalled bool, members ...Member) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	before := r.version
-	for _, m := range records {
-		if m.PE < 0 || m.PE >= len(r.members) {
-			continue
-		}
-		if old := r.members[m.PE]; m.Stamp > old.Stamp || m.Stamp == old.Stamp && m.State != old.State {
-			r.version++
-			r.members[m.PE], r.versions[m.PE] = m, r.version
-			r.clock = max(r.clock, m.Stamp)
-		}
+	differs := stalled != r.stalled
+	r.stalled = stalled
+	for _, m := range members {
+		old := r.members[m.PE]
+		differs = differs || m.State != old.State || m.Epoch != old.Epoch || m.Token != old.Token
+		r.members[m.PE] = m
 	}
-	if r.version != before {
+	if differs {
 		close(r.changed)
 		r.changed = make(chan struct{})
 	}
-}
-
-// since returns the records that changed after a version, and the present version.
-func (r *Roster) since(version int) (records []Member, now int) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for pe, at := range r.versions {
-		if at > version {
-			records = append(records, r.members[pe])
-		}
-	}
-	return records, r.version
 }

@@ -23,7 +23,7 @@ func mountCommand() *cobra.Command {
 	var namespace string
 	cmd := &cobra.Command{
 		Use:     "mount SOURCE DIR [-o OPTIONS]",
-		Short:   "Mount one PE of a job; SOURCE is JOB or HOST[:PORT]/JOB",
+		Short:   "Mount one PE of a job; SOURCE is JOB or HOST[+HOST...][:PORT]/JOB",
 		Example: "  shmemfs mount node0/demo /mnt/shmem -o pe=1,npes=2",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if len(args) != 2 {

@@ -21,6 +21,7 @@ import (
 	"shmemfs/config/units"
 	"shmemfs/fs"
 	"shmemfs/job"
+	"shmemfs/job/state/group"
 )
 
 func readStatus(dir string) (status fs.Status, text []byte, err error) {
@@ -79,6 +80,7 @@ func printStatus(s fs.Status) {
 	if s.Commands != nil && s.Commands.Restarts > 0 {
 		rows = append(rows, []string{"restarts", strconv.Itoa(s.Commands.Restarts)})
 	}
+	rows = append(rows, nameRows(s.Names)...)
 	for _, name := range slices.Sorted(maps.Keys(s.Details)) {
 		rows = append(rows, []string{name, s.Details[name]})
 	}
@@ -90,9 +92,29 @@ func printStatus(s fs.Status) {
 	}
 	rows = append(rows, nil, []string{"SEGMENT", "SIZE"})
 	for _, segment := range s.Segments {
-		rows = append(rows, []string{segment.Name, units.FormatSize(segment.Size)})
+		row := []string{segment.Name, units.FormatSize(segment.Size)}
+		if segment.Lost {
+			row = append(row, "this PE's part was lost when it restarted")
+		}
+		rows = append(rows, row)
 	}
 	table(os.Stdout, rows)
+}
+
+// nameRows says who keeps the job's names, and what is wrong with them.
+func nameRows(names group.Status) [][]string {
+	voters := "PE " + ranges(names.Voters)
+	if names.Leader >= 0 {
+		voters += fmt.Sprint(", led by PE ", names.Leader)
+	}
+	rows := [][]string{{"voters", voters}}
+	if names.Problem != "" {
+		rows = append(rows, []string{"names cannot change", names.Problem})
+	}
+	if names.MayHaveLost != "" {
+		rows = append(rows, []string{"warning", "recent changes may be lost: " + names.MayHaveLost})
+	}
+	return rows
 }
 
 // printContention asks the other PEs, which the status file never does.

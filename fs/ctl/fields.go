@@ -1,6 +1,7 @@
 package ctl
 
 import (
+	"context"
 	"fmt"
 	"maps"
 	"slices"
@@ -14,10 +15,12 @@ import (
 	"shmemfs/internal/errno"
 	"shmemfs/job"
 	"shmemfs/job/rma"
+	"shmemfs/job/state"
 )
 
 // fields reads a line's fields in order. Its first error sticks and names the field.
 type fields struct {
+	ctx     context.Context // of the write, since finding a name may have to wait
 	job     *job.Job
 	dir     string // the mount point, which paths may start with
 	verb    string
@@ -143,7 +146,12 @@ func (f *fields) file(name string, isTable bool) rma.File {
 	} else if f.collective && pe != f.job.Peers.PE() {
 		f.invalid(name, "a collective takes self/NAME, not %q", path)
 	}
-	segment := f.job.Catalogue.Lookup(segmentName)
+	var segment *state.Segment
+	if f.err == nil {
+		var err error
+		segment, err = f.job.Catalogue.FindPart(f.ctx, segmentName)
+		f.fail(name, err)
+	}
 	if segment == nil {
 		f.fail(name, errno.New(syscall.ENOENT, "there is no segment %q", segmentName))
 	}

@@ -148,7 +148,7 @@ func (s *Session) run(ctx context.Context, data []byte, done int) (_, end int, e
 		if end == 0 && len(s.partial) > 0 {
 			line = append(s.partial[:len(s.partial):len(s.partial)], line...)
 		}
-		c, isCommand, parseErr := s.parse(line, whole)
+		c, isCommand, parseErr := s.parse(ctx, line, whole)
 		if !whole || parseErr != nil || isCommand && !s.batch.accepts(&c) {
 			if err := s.runBatch(ctx); err != nil {
 				return done, end, err
@@ -171,7 +171,7 @@ func (s *Session) run(ctx context.Context, data []byte, done int) (_, end int, e
 	}
 }
 
-func (s *Session) parse(line []byte, whole bool) (c command, isCommand bool, err error) {
+func (s *Session) parse(ctx context.Context, line []byte, whole bool) (c command, isCommand bool, err error) {
 	if len(line) > LongestLine {
 		return c, false, errno.New(syscall.EINVAL, "the line is longer than the limit of %d bytes", LongestLine)
 	}
@@ -181,7 +181,7 @@ func (s *Session) parse(line []byte, whole bool) (c command, isCommand bool, err
 	if bytes.IndexByte(bytes.TrimSpace(line), '\r') >= 0 { // a comment would swallow the lines after it
 		return c, false, errno.New(syscall.EINVAL, "there is a carriage return within the line: end lines with LF or CRLF")
 	}
-	s.fields = fields{job: s.job, dir: s.dir, rest: s.split}
+	s.fields = fields{ctx: ctx, job: s.job, dir: s.dir, rest: s.split}
 	s.line = string(line)
 	s.fields.split(s.line)
 	if s.fields.verb == "" {

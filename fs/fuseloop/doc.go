@@ -23,7 +23,7 @@
 // sleeps, and a handler that blocks for an hour holds up nobody: the next request wakes a
 // sleeper, and the last sleeper to wake starts another. The reader answers a few requests
 // without giving up its role: LOOKUP, GETATTR, FORGET, and the reads that [Handler.ReadNow]
-// takes. Their handlers must never block.
+// takes. Their handlers must never block, but see [Loop.MayBlock].
 //
 // # Batches
 //

@@ -45,8 +45,10 @@ type Loop struct {
 
 	// Only the reader uses these.
 	lastCaller    proc.Thread
-	unreadRequest []byte // read while gathering a batch that it could not join
-	deferred      uint64 // the last request for which Defer was called
+	unreadRequest []byte        // read while gathering a batch that it could not join
+	deferred      uint64        // the last request for which Defer was called
+	onReader      atomic.Uint64 // the request that the reader is handling itself
+	mustWait      uint64        // the last LOOKUP that was told that it may not block
 
 	closing sync.RWMutex // for the senders that Close does not wait for
 	closed  bool

@@ -35,6 +35,26 @@ func (l *Loop) Defer(header *fuse.InHeader) Deferred {
 	return Deferred{l, header.Unique}
 }
 
+// MayBlock tells a Lookup handler whether it may wait. If not, the loop drops the handler's
+// result and calls it again from a worker that may. There the handler must not call Defer.
+func (l *Loop) MayBlock(header *fuse.InHeader) bool {
+	if l.IsOnWorker(header) {
+		return true
+	}
+	l.mustWait = header.Unique
+	return false
+}
+
+// IsOnWorker reports whether a request is being handled by a worker that is not the reader.
+func (l *Loop) IsOnWorker(header *fuse.InHeader) bool { return l.onReader.Load() != header.Unique }
+
+// ForgetEntry makes the kernel look a name up again. It waits for the directory's lock, so no
+// handler of a request in that directory may wait for it.
+func (l *Loop) ForgetEntry(dir uint64, name string) {
+	const notifyInvalidateEntry = 3
+	l.send(0, notifyInvalidateEntry, append(bytesOf(&fuse.NotifyInvalEntryOut{Parent: dir, NameLen: uint32(len(name))}), name+"\x00"...))
+}
+
 // SendEntry answers a LOOKUP.
 func (d Deferred) SendEntry(entry *fuse.EntryOut) { d.loop.send(d.unique, 0, bytesOf(entry)) }
 

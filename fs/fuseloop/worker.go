@@ -98,7 +98,13 @@ func (w *worker) serveAtOnce(request []byte) bool {
 		}
 		return true
 	case opLookup, opGetAttr, opForget, opBatchForget:
-		if reply := w.delegate(request); header.Unique != w.loop.deferred {
+		w.loop.onReader.Store(header.Unique)
+		reply := w.delegate(request)
+		w.loop.onReader.Store(0)
+		if header.Unique == w.loop.mustWait {
+			return false
+		}
+		if header.Unique != w.loop.deferred {
 			w.send(reply, nil)
 		}
 		return true

@@ -42,6 +42,7 @@ type PE struct {
 	Number  int
 	Dir     string
 	Options string // beyond the job's
+	Moved   int    // how many hosts further on than at first it runs
 	Log     *Output
 	job     *Job
 	process *exec.Cmd
@@ -106,7 +107,7 @@ func (j *Job) AwaitAll() error {
 }
 
 // Host is the namespace that the PE runs in, if the path has any.
-func (p *PE) Host() int { return p.job.FirstHost + p.Number%p.job.Hosts }
+func (p *PE) Host() int { return p.job.FirstHost + (p.Number+p.Moved)%p.job.Hosts }
 
 // Start starts the PE's process, or starts it again.
 func (p *PE) Start() error {

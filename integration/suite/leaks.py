@@ -31,7 +31,8 @@ def mixed(seed):
             if seed < 3:
                 ctl("alloc churn 1m\nfree churn")
         except OSError as error:
-            assert error.errno in (errno.ENOENT, errno.ESTALE) and (name == "churn" or seed < 3), error  # churn was freed
+            # churn was freed. Every descriptor of the mount hears of a pipelined put that failed for that reason.
+            assert error.errno == errno.ESTALE or error.errno == errno.ENOENT and (name == "churn" or seed < 3), error
             ctl = Ctl(mount)
 
 

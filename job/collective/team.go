@@ -213,7 +213,7 @@ func (ts *Teams) withGeneration(ctx context.Context, t *team, use func(*generati
 		if regrouping == nil {
 			var cancel context.CancelFunc
 			regrouping, cancel = context.WithTimeoutCause(ctx, ts.net.Timeout(),
-				errno.New(syscall.EHOSTDOWN, "%v, and PE 0, which must regroup the members, does not answer", context.Cause(old.life)))
+				errno.New(syscall.EHOSTDOWN, "%v, and the job has no majority to regroup the members", context.Cause(old.life)))
 			defer cancel()
 		}
 		if err := block.Until(regrouping, changed); err != nil {
@@ -288,9 +288,6 @@ func (ts *Teams) reviewLocked(g *generation) {
 		}
 		g.over = true
 		time.AfterFunc(g.partingTime(), func() { g.end(cause) })
-		if m.PE == 0 && now.State != keyxchg.Up {
-			ts.net.Renew(m) // unlike the others, PE 0 comes back believing that nothing happened
-		}
 		return
 	}
 }
@@ -303,17 +300,17 @@ func (ts *Teams) regroup(g *generation, m keyxchg.Member, cause error) {
 
 func (ts *Teams) followRoster() {
 	for {
-		changed, rootIsAway := ts.net.Changed(), ts.net.Member(0).State == keyxchg.Down
+		changed, stalled := ts.net.Changed(), ts.net.Stalled()
 		ts.mu.Lock()
 		for _, t := range ts.active {
 			ts.reviewLocked(t.generation)
-			if rootIsAway {
+			if stalled {
 				ts.probeLocked(t)
 			}
 		}
 		ts.mu.Unlock()
 		var again <-chan time.Time
-		if rootIsAway {
+		if stalled {
 			again = time.After(time.Second)
 		}
 		select {
@@ -325,7 +322,7 @@ func (ts *Teams) followRoster() {
 	}
 }
 
-// probeLocked looks for dead members of a team that is waiting. The roster cannot tell of them while PE 0 is away.
+// probeLocked looks for dead members of a team that is waiting. The roster cannot tell of them while there is no majority.
 func (ts *Teams) probeLocked(t *team) {
 	g := t.generation
 	if g == nil || g.over || len(t.queue) == 0 || !g.probing.CompareAndSwap(false, true) {

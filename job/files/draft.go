@@ -48,12 +48,24 @@ func New(net *peer.Network, catalogue *state.Catalogue, engine *rma.Engine) *Sto
 // Create gives every PE an empty segment, which the caller may fill through the draft.
 // It gives no draft for a segment that was there already and is kept.
 func (st *Store) Create(ctx context.Context, name string, existing state.Existing) (*state.Segment, *Draft, error) {
+	// The old bytes must not be thrown away when it is clear already that new ones cannot be written.
+	if old := st.catalogue.Lookup(name); existing == state.Replace && old != nil && old.Size() > 0 {
+		if err := st.awaitEveryone(ctx); err != nil {
+			return nil, nil, err
+		}
+	}
 	s, isNew, err := st.catalogue.Create(ctx, name, existing)
 	if err != nil || !isNew {
 		return s, nil, err
 	}
 	st.made.add(s)
 	return s, &Draft{store: st, segment: s}, nil
+}
+
+// awaitEveryone is for a file's bytes, which need every PE although its name does not.
+func (st *Store) awaitEveryone(ctx context.Context) error {
+	_, err := st.net.Await(ctx, st.net.Everyone()...)
+	return err
 }
 
 // Size is the length so far. It does not wait for other calls.
@@ -88,6 +100,11 @@ func (d *Draft) Write(ctx context.Context, data []byte, off int64) error {
 
 func (d *Draft) write(ctx context.Context, data []byte, off int64) error {
 	end := off + int64(len(data))
+	if d.Size() == 0 { // The first write fails rather than the close, whose error a shell does not report.
+		if err := d.store.awaitEveryone(ctx); err != nil {
+			return err
+		}
+	}
 	if err := d.reserve(ctx, end); err != nil {
 		return err
 	}
@@ -247,6 +264,10 @@ func (d *Draft) Sync(ctx context.Context) error {
 func (d *Draft) publish(ctx context.Context) error {
 	if d.Size() <= d.published {
 		return nil
+	}
+	// If a PE is missing, the others must not show a size that they will get no bytes for.
+	if err := d.store.awaitEveryone(ctx); err != nil {
+		return err
 	}
 	return d.resize(ctx, state.Growth{Size: d.Size()})
 }

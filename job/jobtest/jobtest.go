@@ -47,7 +47,7 @@ func Start(t testing.TB, npes int, size int64) []*PE {
 			state.Memory{Inbox: inbox, Heap: memory, Limit: heap.Limit{Bytes: 1 << 28}, Place: func(*heap.Segment) {}})
 		Must(t, err)
 		t.Cleanup(pe.Close)
-		Must(t, pe.Peers.Join(t.Context()))
+		Must(t, pe.Join(t.Context()))
 		pes[i] = pe
 	}
 	for _, pe := range pes {

@@ -60,7 +60,7 @@ func (l *Link) Err() error {
 func (l *Link) alive() bool { return l != nil && l.client.Life().Err() == nil }
 
 func (l *Link) closeIfGone(now keyxchg.Member) {
-	if now.State == keyxchg.Down && now.Epoch >= l.member.Epoch || now.Incarnation != l.member.Incarnation {
+	if now.State == keyxchg.Down && now.Epoch >= l.member.Epoch || now.Token != l.member.Token {
 		l.client.Close(l.member.DownError())
 	}
 }
@@ -130,7 +130,7 @@ func (n *Network) dialLocked(ctx context.Context, m keyxchg.Member) (*Link, erro
 	if l := n.LiveLink(m.PE); l != nil {
 		return l, nil
 	}
-	l := &Link{network: n, member: m, session: n.Tick(), opening: block.NewMutex(), outageKnown: make(chan struct{}), routes: n.routesTo(m)}
+	l := &Link{network: n, member: m, session: n.lastSession.Add(1), opening: block.NewMutex(), outageKnown: make(chan struct{}), routes: n.routesTo(m)}
 	stream, err := n.dialWhileUp(ctx, m, keyxchg.Topic{Session: l.session})
 	if err != nil {
 		return nil, err

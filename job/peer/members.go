@@ -22,10 +22,13 @@ func (n *Network) Await(ctx context.Context, pes ...int) ([]keyxchg.Member, erro
 }
 
 // Renew gives m a new epoch, which makes every team that it is in count its collectives afresh.
-func (n *Network) Renew(m keyxchg.Member) { n.node.Renew(m) }
+func (n *Network) Renew(m keyxchg.Member) { n.renew(m) }
 
-// Tick reads a clock that never repeats, and that is past every number in the roster.
-func (n *Network) Tick() int64 { return n.node.Tick() }
+// OnRenew says what carries Renew out. It must come before Join.
+func (n *Network) OnRenew(renew func(keyxchg.Member)) { n.renew = renew }
+
+// Stalled reports whether this PE cannot reach a majority. The roster then tells of few deaths, and Renew must wait.
+func (n *Network) Stalled() bool { return n.node.Stalled() }
 
 // CheckPE fails with ENOENT unless the job has such a PE.
 func (n *Network) CheckPE(pe int) error {

@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -27,6 +28,7 @@ type Config struct {
 	Key        keyxchg.Key
 	Rendezvous keyxchg.Rendezvous
 	Listen     string
+	Replace    bool          // the user says that PEs which do not answer are dead
 	Timeout    time.Duration // how long a silent or absent PE is waited for
 	Spin       time.Duration // how long to poll before sleeping
 	Log        *slog.Logger
@@ -49,15 +51,17 @@ type Network struct {
 	// These are set before Join, and only read after it.
 	handlers     rpc.Handlers
 	sessionEnded []func(pe int)
+	renew        func(keyxchg.Member)
 
-	sessions sessions
+	sessions    sessions
+	lastSession atomic.Int64 // of the links that this PE has made
 }
 
 const sharedMemory = "shm"
 
 var errLeft = errno.New(syscall.EHOSTDOWN, "this PE is leaving the job")
 
-// New makes a network that reaches others after Join.
+// New makes a network that reaches others once this PE has joined the job.
 func New(config Config) (*Network, error) {
 	n := &Network{config: config, peers: make([]peer, config.NPEs), handlers: rpc.Handlers{}}
 	n.life, n.end = context.WithCancelCause(context.Background())
@@ -80,17 +84,21 @@ func New(config Config) (*Network, error) {
 	}
 	n.node, err = keyxchg.New(keyxchg.Config{
 		Terms: config.Terms, PE: config.PE, Key: config.Key, Rendezvous: config.Rendezvous, Listen: config.Listen,
-		Timeout: config.Timeout, Host: host, Node: node, Transports: names, Serve: n.serve, Log: config.Log,
+		Timeout: config.Timeout, Host: host, Node: node, Transports: names, Log: config.Log,
 	})
 	if err != nil {
 		return nil, err
 	}
+	n.node.Handle(keyxchg.ToServe, n.serve)
 	n.Go(n.followRoster)
 	return n, nil
 }
 
-// Join enters the job, trying until ctx ends or PE 0 refuses.
-func (n *Network) Join(ctx context.Context) error { return n.node.Join(ctx) }
+// Node is for the job's replicated state, which keeps the roster and so cannot use links.
+func (n *Network) Node() *keyxchg.Node { return n.node }
+
+// Replaces reports whether this PE, when it joins, may take PEs that do not answer for dead.
+func (n *Network) Replaces() bool { return n.config.Replace }
 
 // Job is the job's name.
 func (n *Network) Job() string { return n.config.Job }

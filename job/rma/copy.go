@@ -49,6 +49,10 @@ func (e *Engine) CopySpans(ctx context.Context, dst, src File, spans []heap.Span
 	}
 	defer to.extent.Release()
 
+	var written []heap.Span
+	for i := 0; to.lost && i < len(spans); i++ {
+		written = append(written, heap.Span{Remote: spans[i].Local, Len: spans[i].Len})
+	}
 	target, source := to.mapped(), from.mapped()
 	for _, memory := range []*heap.Segment{target, source} {
 		if memory != nil {
@@ -70,6 +74,9 @@ func (e *Engine) CopySpans(ctx context.Context, dst, src File, spans []heap.Span
 		err = to.check(copyAcrossHosts(to, src, source, spans, func(spans []heap.Span) error { return source.Send(spans, put) }))
 	default:
 		err = e.askToPull(to, from, src.PE, spans)
+	}
+	if err == nil && to.lost {
+		err = dst.cover(to, written)
 	}
 	return MayHaveHappened(err)
 }

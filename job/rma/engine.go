@@ -39,6 +39,7 @@ import (
 type Engine struct {
 	net       *peer.Network
 	catalogue *state.Catalogue
+	lost      lostParts
 
 	order    order
 	traffic  []traffic // for each PE
@@ -61,6 +62,7 @@ func New(net *peer.Network, catalogue *state.Catalogue, inbox *heap.Inbox) *Engi
 	for slot := range int64(cap(e.slots)) {
 		e.slots <- slot * chunkSize
 	}
+	peer.Handle(net, coverPart, e.answerCover)
 	peer.Handle(net, pullSpans, e.pull)
 	peer.Handle(net, relayChunk, e.relay)
 	peer.Handle(net, awaitWord, e.answerWait)

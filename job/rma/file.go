@@ -44,7 +44,10 @@ func (f File) Incarnation() int64 { return f.incarnation }
 
 // Open reaches the file, and returns one that goes stale if its PE restarts.
 func (f File) Open(ctx context.Context) (File, error) {
-	a, err := f.reachToRead(ctx)
+	if err := f.beginRead(ctx); err != nil {
+		return f, err
+	}
+	a, err := f.reach(ctx) // A lost part can be opened, so that it can be written.
 	if err != nil {
 		return f, err
 	}
@@ -58,6 +61,7 @@ func (f File) Open(ctx context.Context) (File, error) {
 type access struct {
 	peer.Attachment // with no link or transport for this PE's own memory
 	extent          *state.Extent
+	lost            bool // see lost.go
 }
 
 // done ends the access, and passes its error on.
@@ -85,7 +89,11 @@ func (f File) reachToRead(ctx context.Context) (access, error) {
 	if err := f.beginRead(ctx); err != nil {
 		return access{}, err
 	}
-	return f.reach(ctx)
+	a, err := f.reach(ctx)
+	if err == nil && a.lost {
+		return access{}, a.done(f.lostError())
+	}
+	return a, err
 }
 
 // reach finds the way to the file's memory, and connects to its PE if need be.
@@ -97,19 +105,23 @@ func (f File) reach(ctx context.Context) (access, error) {
 	if err != nil {
 		return access{}, err
 	}
+	lost, err := f.isLost(ctx, link)
+	if err != nil {
+		return access{}, err
+	}
 	e, err := f.Segment.Hold()
 	if err != nil {
 		return access{}, err
 	}
 	if link == nil {
-		return access{peer.Attachment{Region: e.Memory}, e}, nil
+		return access{peer.Attachment{Region: e.Memory}, e, lost}, nil
 	}
 	a, err := e.Parts.Over(ctx, link, e.Ref())
 	if err != nil {
 		e.Release()
 		return access{}, err
 	}
-	return access{*a, e}, nil
+	return access{*a, e, lost}, nil
 }
 
 // link gives nil for a file of this PE's own.
@@ -121,11 +133,8 @@ func (f File) link(ctx context.Context) (*peer.Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	switch now := l.Member().Incarnation; {
-	case f.incarnation != 0 && f.incarnation != now:
+	if f.incarnation != 0 && f.incarnation != l.Member().Incarnation {
 		return nil, errno.New(syscall.ESTALE, "PE %d has restarted: open the file again", f.PE)
-	case f.Segment.Predates(now):
-		return nil, errno.New(syscall.ENOENT, "PE %d has restarted and has no segment %q: allocate it again", f.PE, f.engine.catalogue.Name(f.Segment))
 	}
 	return l, nil
 }
@@ -250,6 +259,9 @@ func (f File) get(ctx context.Context, a access, local []byte, spans []heap.Span
 func (f File) put(a access, local []byte, spans []heap.Span) error {
 	start := clock()
 	err := a.Region.Put(local, spans)
+	if err == nil && a.lost {
+		err = f.cover(a, spans)
+	}
 	if err == nil {
 		f.count(putting, heap.Length(spans), clock()-start)
 	}
@@ -269,6 +281,9 @@ func (f File) Apply(ctx context.Context, ops []heap.Op) error {
 	a, err := f.reach(ctx)
 	if err != nil {
 		return err
+	}
+	if a.lost {
+		return a.done(f.applyToLost(a, ops))
 	}
 	start := clock()
 	if err := a.done(a.Region.Apply(ops)); err != nil {

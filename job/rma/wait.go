@@ -145,6 +145,9 @@ func (e *Engine) awaitOwnWord(ctx context.Context, s *state.Segment, c Condition
 	if !c.Less && !c.Equal && !c.Greater {
 		return errno.New(syscall.EINVAL, "the condition can never hold")
 	}
+	if s.IsLost() {
+		return e.File(e.net.PE(), s).lostError()
+	}
 	look := []heap.Op{{Kind: heap.Fetch, Width: c.Width, Offset: c.Offset}}
 	var failure error
 	ready := func() bool {

@@ -1,5 +1,6 @@
-// Package state is what every PE of a job must agree on: the catalogue of segments.
-// It holds this PE's part of each, and the changes that PE 0 puts in order.
+// Package state is what every PE of a job must agree on: the roster and the catalogue of
+// segments. Beneath it, machine defines that state, replica keeps the PEs' copies in step,
+// and group connects the replicas. This package gives each segment its memory.
 package state
 
 import (
@@ -7,17 +8,17 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
-	"unicode"
+	"time"
 
 	"shmemfs/heap"
 	"shmemfs/internal/block"
-	"shmemfs/internal/errno"
 	"shmemfs/job/peer"
+	"shmemfs/job/state/group"
+	"shmemfs/job/state/machine"
 )
 
 // HeapName is the segment that every job starts with.
-const HeapName = "heap"
+const HeapName = machine.HeapName
 
 // Every PE has these segments from its start. Only the heap has a name.
 const (
@@ -29,11 +30,16 @@ const (
 
 const stageSize = 16 << 20
 
+const revocationDelay = 250 * time.Millisecond
+
 // Limits of the catalogue.
 const (
-	LongestName  = 255
-	MostSegments = 16384
+	LongestName  = machine.LongestName
+	MostSegments = machine.MostSegments
 )
+
+// CheckName fails unless a segment may have that name.
+func CheckName(name string) error { return machine.CheckName(name) }
 
 // Memory is what a PE starts with.
 type Memory struct {
@@ -48,36 +54,72 @@ type Memory struct {
 type Catalogue struct {
 	// Inbox takes other PEs' notes. Stage holds the chunks of broadcasts that this PE passes on.
 	Inbox, Stage *Segment
+	Group        *group.Group
 
 	net     *peer.Network
 	memory  Memory
-	changes changes
+	heap    *Segment
+	freeing sync.WaitGroup
 
-	mu       sync.RWMutex
-	byName   map[string]*Segment
-	byID     map[uint64]*Segment
-	reserved int64 // by all segments but the heap
+	mu     sync.RWMutex
+	byName map[string]*Segment
+	byID   map[uint64]*Segment
 }
 
 // New starts a catalogue that holds only the heap. It takes the memory over.
-func New(net *peer.Network, memory Memory) (*Catalogue, error) {
+func New(net *peer.Network, memory Memory) (_ *Catalogue, err error) {
+	k := &Catalogue{net: net, memory: memory}
+	if k.Group, err = group.New(net, group.Config{Budget: memory.Limit.Bytes, BudgetOf: memory.Limit.Of, Applied: k.follow}); err != nil {
+		return nil, err
+	}
 	stage, err := heap.New("stage", stageSize, memory.Inbox)
 	if err != nil {
 		return nil, err
 	}
-	first := newSegment(heapID, HeapName, memory.Heap)
-	k := &Catalogue{net: net, memory: memory, Inbox: newSegment(inboxID, "", memory.Inbox.Segment), Stage: newSegment(stageID, "", stage)}
-	k.byName = map[string]*Segment{HeapName: first}
-	k.byID = map[uint64]*Segment{heapID: first, inboxID: k.Inbox, stageID: k.Stage}
-	k.changes.ordering = block.NewMutex()
-
+	k.heap, k.Inbox, k.Stage = k.segmentOf(heapID, HeapName, memory.Heap), k.segmentOf(inboxID, "", memory.Inbox.Segment), k.segmentOf(stageID, "", stage)
+	k.byName = map[string]*Segment{HeapName: k.heap}
+	k.byID = map[uint64]*Segment{heapID: k.heap, inboxID: k.Inbox, stageID: k.Stage}
 	net.OfferMemory(k.withMemory)
-	peer.Handle(net, proposeChange, k.order)
-	peer.Handle(net, prepareChange, k.prepare)
-	peer.Handle(net, finishChange, k.finish)
-	peer.Handle(net, purgeChange, k.purge)
-	peer.Handle(net, recallVerdict, k.recall)
 	return k, nil
+}
+
+// follow brings the catalogue into line with the job's state.
+func (k *Catalogue) follow(state *machine.State, touched machine.Touched) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	ids := touched.Segments
+	if touched.Everything {
+		ids = nil
+		for id := range k.byID {
+			if id >= firstFreeID {
+				ids = append(ids, id)
+			}
+		}
+		for id := range state.Segments {
+			ids = append(ids, id)
+		}
+	}
+	for _, id := range ids {
+		s := k.byID[id]
+		now, exists := state.Segments[id]
+		if s != nil && k.byName[s.name] == s {
+			delete(k.byName, s.name)
+		}
+		switch {
+		case !exists && s != nil:
+			delete(k.byID, id)
+			k.freeSoon(s.end())
+		case exists && s == nil:
+			s = k.newSegment(id, "", now.Size)
+			s.lost.Store(now.Size > 0 && s.Predates(state.Members[k.net.PE()].Member))
+			k.byID[id] = s
+		}
+		if exists {
+			s.name = string(now.Name)
+			k.byName[s.name] = s
+			s.follow(now)
+		}
+	}
 }
 
 // StageBytes is the memory of this PE's stage, which lasts until Close.
@@ -85,10 +127,27 @@ func (k *Catalogue) StageBytes() []byte { return k.Stage.current.Load().Memory.B
 
 // Close frees every segment. No other call may be in progress.
 func (k *Catalogue) Close() {
-	k.abandonChange()
-	k.freeRetired()
+	k.freeing.Wait()
 	for _, s := range k.byID {
-		k.free(s.current.Load())
+		if e := s.end(); e != nil {
+			k.free(e)
+		}
+	}
+}
+
+// freeSoon retires an extent, which may be nil, and frees it in the background.
+func (k *Catalogue) freeSoon(e *Extent) {
+	if e != nil {
+		e.retire()
+		k.memory.Inbox.Ring() // for those who wait on a word in it
+		k.freeing.Go(func() {
+			// Other PEs learn of the change a little later. An RDMA transfer that meets a revoked
+			// key breaks its whole connection, so they get the time to stop by themselves.
+			if slices.Contains(k.net.Node().Self().Transports, "verbs") {
+				_ = block.For(k.net.Life(), revocationDelay)
+			}
+			k.free(e)
+		})
 	}
 }
 
@@ -101,16 +160,17 @@ func (k *Catalogue) free(e *Extent) {
 }
 
 // Scratch makes a segment that only this PE knows of.
-func (k *Catalogue) Scratch(size int64) (_ *Segment, free func(), _ error) {
-	if err := k.checkRoom(size); err != nil {
+func (k *Catalogue) Scratch(size int64) (_ *Segment, free func(), err error) {
+	k.Group.View(func(state *machine.State) { err = state.CheckRoom(size) })
+	if err != nil {
 		return nil, nil, err
 	}
 	memory, err := heap.New("scratch", size, nil)
 	if err != nil {
 		return nil, nil, err
 	}
-	s := newSegment(0, "", memory)
-	return s, func() { k.free(s.current.Load()) }, nil
+	s := k.segmentOf(0, "", memory)
+	return s, func() { k.free(s.end()) }, nil
 }
 
 func (k *Catalogue) withMemory(ctx context.Context, r peer.Ref, use func(*heap.Segment)) error {
@@ -127,11 +187,61 @@ func (k *Catalogue) withMemory(ctx context.Context, r peer.Ref, use func(*heap.S
 	return nil
 }
 
-// Lookup finds a segment in this PE's copy of the catalogue, or gives nil.
+// Lookup finds a segment in this PE's copy of the catalogue, which may be behind, or gives nil.
 func (k *Catalogue) Lookup(name string) *Segment {
 	k.mu.RLock()
 	defer k.mu.RUnlock()
 	return k.byName[name]
+}
+
+// Find gives the segment that has a name now, or nil. Rather than give a stale answer, it fails with EHOSTDOWN.
+func (k *Catalogue) Find(ctx context.Context, name string) (*Segment, error) {
+	if name == HeapName {
+		return k.heap, nil
+	}
+	if err := k.Group.Sync(ctx); err != nil {
+		return nil, err
+	}
+	return k.Lookup(name), nil
+}
+
+// FindNow is Find for a caller that cannot wait. known is false if only Find can tell.
+func (k *Catalogue) FindNow(name string) (_ *Segment, known bool) {
+	if name == HeapName {
+		return k.heap, true
+	}
+	if !k.Group.HasLease() {
+		return nil, false
+	}
+	return k.Lookup(name), true
+}
+
+// FindPart is Find for the PEs' parts, which stay usable when there is no majority. It then
+// goes by the names that this PE last knew, but still never claims that one does not exist.
+func (k *Catalogue) FindPart(ctx context.Context, name string) (*Segment, error) {
+	if s, known := k.FindNow(name); known {
+		return s, nil
+	}
+	if k.Lookup(name) != nil {
+		if err := k.Group.TrySync(ctx); err != nil {
+			return nil, err
+		}
+		if s := k.Lookup(name); s != nil {
+			return s, nil
+		}
+	}
+	return k.Find(ctx, name)
+}
+
+// Refresh brings Segments up to date, for a listing. For the PEs' parts it makes do without a majority, as FindPart does.
+func (k *Catalogue) Refresh(ctx context.Context, forParts bool) error {
+	if isNew, err := k.Group.IsNew(ctx); isNew || err != nil {
+		return err
+	}
+	if forParts && k.net.Member(k.net.PE()).Incarnation != 0 {
+		return k.Group.TrySync(ctx)
+	}
+	return k.Group.Sync(ctx)
 }
 
 // Name is what a segment is called now, or was called last.
@@ -153,48 +263,35 @@ func (k *Catalogue) Segments() []*Segment {
 	return segments
 }
 
-// Has reports whether a PE has the segment: one that restarted since it was allocated does not.
-func (k *Catalogue) Has(pe int, s *Segment) bool {
-	return pe == k.net.PE() || k.net.Member(pe).Incarnation < s.stamp.Load()
-}
-
 // Space returns the bytes that segments may take on each PE, and how many of them are free.
 func (k *Catalogue) Space() (total, free int64) {
-	total = k.memory.Limit.Bytes / int64(len(k.net.Near()))
+	total, free = k.memory.Limit.Bytes, k.memory.Limit.Bytes
+	k.Group.View(func(state *machine.State) {
+		total = min(total, state.Room().Bytes)
+		free = max(total-state.Reserved(), 0)
+	})
+	return total, free
+}
+
+// Resolve finds the segment that a peer means. The peer may know of a change that this PE has yet to apply.
+func (k *Catalogue) Resolve(ctx context.Context, r peer.Ref) (*Segment, error) {
+	if s := k.matching(r); s != nil {
+		return s, nil
+	}
+	if err := k.Group.Sync(ctx); err != nil {
+		return nil, err
+	}
+	if s := k.matching(r); s != nil {
+		return s, nil
+	}
+	return nil, heap.ErrStale
+}
+
+func (k *Catalogue) matching(r peer.Ref) *Segment {
 	k.mu.RLock()
 	defer k.mu.RUnlock()
-	return total, max(total-k.reserved, 0)
-}
-
-// Resolve finds the segment that a peer means. The peer may be a step ahead in a change.
-func (k *Catalogue) Resolve(ctx context.Context, r peer.Ref) (*Segment, error) {
-	for {
-		finished := k.changes.finished()
-		k.mu.RLock()
-		s := k.byID[r.ID]
-		k.mu.RUnlock()
-		if s != nil && s.Size() >= r.Size {
-			return s, nil
-		}
-		if finished == nil {
-			return nil, heap.ErrStale
-		}
-		patient, cancel := context.WithTimeoutCause(ctx, k.net.Timeout(), heap.ErrStale)
-		err := block.Until(patient, finished)
-		cancel()
-		if err != nil {
-			return nil, err
-		}
-	}
-}
-
-// CheckName fails unless a segment may have that name.
-func CheckName(name string) error {
-	switch {
-	case len(name) > LongestName:
-		return errno.New(syscall.ENAMETOOLONG, "NAME has %d bytes, and the limit is %d", len(name), LongestName)
-	case name == "" || name == "." || name == ".." || strings.ContainsAny(name, "/\x00") || strings.ContainsFunc(name, unicode.IsSpace):
-		return errno.New(syscall.EINVAL, "NAME %q must be a file name with no white space", name)
+	if s := k.byID[r.ID]; s != nil && s.Size() >= r.Size {
+		return s
 	}
 	return nil
 }

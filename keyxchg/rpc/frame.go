@@ -16,6 +16,9 @@ import (
 // LargestMessage bounds the JSON of one message, and so what a peer can make us allocate.
 const LargestMessage = 4 << 20
 
+// LargestState bounds a message that may carry the whole of the job's replicated state.
+const LargestState = 128 << 20
+
 // Send writes one message: its length, then its JSON.
 func Send[T any](w io.Writer, message T) error {
 	body, err := json.Marshal(message)
@@ -27,13 +30,16 @@ func Send[T any](w io.Writer, message T) error {
 }
 
 // Receive reads one message, and no byte beyond it.
-func Receive[T any](r io.Reader) (message T, err error) {
+func Receive[T any](r io.Reader) (T, error) { return ReceiveUpTo[T](r, LargestMessage) }
+
+// ReceiveUpTo is Receive with another limit on the message's length.
+func ReceiveUpTo[T any](r io.Reader, limit uint32) (message T, err error) {
 	var length uint32
 	if err := binary.Read(r, binary.LittleEndian, &length); err != nil {
 		return message, err
 	}
-	if length > LargestMessage {
-		return message, fmt.Errorf("a message of %d bytes is over the limit of %d", length, LargestMessage)
+	if length > limit {
+		return message, fmt.Errorf("a message of %d bytes is over the limit of %d", length, limit)
 	}
 	body := make([]byte, length)
 	if _, err := io.ReadFull(r, body); err != nil {

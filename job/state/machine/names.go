@@ -51,6 +51,7 @@ const (
 	Create  Kind = "create"  // makes an empty segment that may grow; with Reuse, keeps one that exists
 	Replace Kind = "replace" // makes an empty segment that may grow, in place of any other
 	Grow    Kind = "grow"    // takes segment ID from From bytes to Size
+	Nothing Kind = "nothing" // only takes a place in the order of changes
 	Remove  Kind = "remove"
 	Rename  Kind = "rename" // with Reuse, in place of any segment named To
 )
@@ -62,12 +63,13 @@ type Change struct {
 	To    Name  `json:",omitempty"`
 	Size  int64 `json:",omitempty"`
 	Reuse bool  `json:",omitempty"`
+	// ID is the segment that is meant. Unless it is 0, the change fails if another has the name.
+	ID uint64 `json:",omitempty"`
 
 	// These are for Grow.
-	ID      uint64 `json:",omitempty"`
-	From    int64  `json:",omitempty"`
-	Reserve int64  `json:",omitempty"`
-	Seal    bool   `json:",omitempty"`
+	From    int64 `json:",omitempty"`
+	Reserve int64 `json:",omitempty"`
+	Seal    bool  `json:",omitempty"`
 }
 
 // Result is how a change ended.
@@ -101,6 +103,7 @@ const LongestBatch = 64
 // results even if it catches up from a snapshot.
 type Session struct {
 	Number  uint64
+	Index   uint64 // at which it was applied
 	Results []Result
 }
 
@@ -126,7 +129,7 @@ func (c Change) Check() error {
 	if least := min(c.Size, c.Reserve); least < 0 {
 		return errno.New(syscall.EINVAL, "SIZE: %d is negative", least)
 	}
-	if c.Kind == Grow {
+	if c.Kind == Grow || c.Kind == Nothing {
 		return nil
 	}
 	names := []Name{c.Name}
@@ -149,7 +152,7 @@ func (c Change) Check() error {
 func SegmentIndex(id uint64) uint64 { return id / LongestBatch }
 
 func (s *State) applyBatch(b Batch) {
-	session := Session{Number: b.Number}
+	session := Session{Number: b.Number, Index: s.Index}
 	for i, c := range b.Changes[:min(len(b.Changes), LongestBatch)] {
 		result, err := s.change(c, s.Index*LongestBatch+uint64(i))
 		if err != nil {
@@ -167,6 +170,9 @@ func (s *State) change(c Change, newID uint64) (Result, error) {
 	}
 	old, exists := s.Lookup(c.Name)
 	kept := Result{ID: old.ID, Existed: true}
+	if c.Kind != Grow && c.ID != 0 && c.ID != old.ID {
+		return Result{}, errStale
+	}
 	switch c.Kind {
 	case Alloc:
 		switch {
@@ -189,6 +195,8 @@ func (s *State) change(c Change, newID uint64) (Result, error) {
 			return Result{}, ExistsError(string(c.Name))
 		}
 		return s.add(Segment{ID: newID, Name: c.Name})
+	case Nothing:
+		return Result{}, nil
 	case Grow:
 		return s.grow(c)
 	case Remove, Rename:
@@ -204,6 +212,8 @@ func (s *State) change(c Change, newID uint64) (Result, error) {
 	return Result{}, errno.New(syscall.EINVAL, "unknown change %q", c.Kind)
 }
 
+var errStale = errno.New(syscall.ESTALE, "the segment was removed or replaced")
+
 // ExistsError is the error for a name that is taken.
 func ExistsError(name string) error { return errno.New(syscall.EEXIST, "segment %q exists", name) }
 
@@ -216,7 +226,7 @@ func (s *State) add(segment Segment) (Result, error) {
 	if len(s.Segments)+1 >= MostSegments {
 		return Result{}, errno.New(syscall.ENOSPC, "a job can have at most %d segments", MostSegments)
 	}
-	if err := s.checkRoom(segment.Reserved); err != nil {
+	if err := s.CheckRoom(segment.Reserved); err != nil {
 		return Result{}, err
 	}
 	s.put(segment)
@@ -227,7 +237,7 @@ func (s *State) grow(c Change) (Result, error) {
 	old, exists := s.Segments[c.ID]
 	switch {
 	case !exists:
-		return Result{}, errno.New(syscall.ESTALE, "the segment was removed or replaced")
+		return Result{}, errStale
 	case old.Size != c.Size && (old.Size != c.From || c.Size < c.From || old.Sealed):
 		return Result{}, errno.New(syscall.EEXIST, "another PE gave the segment %d bytes, not %d", old.Size, c.Size)
 	}
@@ -235,7 +245,7 @@ func (s *State) grow(c Change) (Result, error) {
 	if grown.Sealed {
 		grown.Reserved = grown.Size
 	}
-	if err := s.checkRoom(grown.Reserved - old.Reserved); err != nil {
+	if err := s.CheckRoom(grown.Reserved - old.Reserved); err != nil {
 		return Result{}, err
 	}
 	s.remove(old)
@@ -255,9 +265,10 @@ func (s *State) rename(segment Segment, c Change) error {
 	return nil
 }
 
-func (s *State) checkRoom(need int64) error {
-	room, reserved := s.Room()
-	if free := max(room.Bytes-reserved, 0); need > free {
+// CheckRoom fails with ENOSPC unless every PE that is up has room for that many more bytes.
+func (s *State) CheckRoom(need int64) error {
+	room := s.Room()
+	if free := max(room.Bytes-s.reserved, 0); need > free {
 		m := s.Members[room.PE]
 		return errno.New(syscall.ENOSPC, "SIZE: PE %d needs %d more bytes and has room for %d: %s has %d bytes for %d PEs",
 			m.PE, need, free, m.BudgetOf, m.Budget, room.Sharers)

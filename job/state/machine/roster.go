@@ -17,9 +17,6 @@ type Member struct {
 	// BudgetOf says what sets that.
 	Budget   int64  `json:",omitempty"`
 	BudgetOf string `json:",omitempty"`
-	// Restarted says that another daemon had this number before. Its parts of the
-	// segments that are older than it are lost.
-	Restarted bool `json:",omitempty"`
 }
 
 // Join gives a PE's number to a new daemon.
@@ -128,8 +125,11 @@ type Room struct {
 	Sharers int // how many PEs divide that PE's budget
 }
 
-// Room returns the limit on the segments' sizes, and how much of it they have reserved.
-func (s *State) Room() (room Room, reserved int64) {
+// Reserved is the memory that the segments take on each PE, or may grow to.
+func (s *State) Reserved() int64 { return s.reserved }
+
+// Room returns the limit on Reserved.
+func (s *State) Room() Room {
 	if s.tightest == nil {
 		sharers := map[string]int{}
 		for _, m := range s.Members {
@@ -144,5 +144,5 @@ func (s *State) Room() (room Room, reserved int64) {
 			}
 		}
 	}
-	return *s.tightest, s.reserved
+	return *s.tightest
 }

@@ -33,18 +33,22 @@ type client struct {
 	contact     int64 // where requests go: the leader, or the survivor of two voters
 	contactTerm uint64
 	sentTo      int64
+	sentTerm    uint64
 	resendAt    time.Duration
 	fetchAt     time.Duration // when entries that this PE lacks may be asked for again
 	// doubtSince is when this PE began to wait for a sign of a leader, or 0.
 	doubtSince time.Duration
 
-	queued    []proposal
-	batch     *machine.Batch // on its way, or nil
-	batchOf   []Ticket       // 0 for a change that has been abandoned
-	batches   uint64
-	renewals  []machine.Target
-	claims    []*claim
-	sendAgain bool // something about the roster has yet to be sent
+	queued  []proposal
+	batch   *machine.Batch // on its way, or nil
+	batchOf []Ticket       // 0 for a change that has been abandoned
+	// vouchedFor is the last index that a leader is known to have committed. The survivor of two
+	// voters may apply more, but the other would not show that, so it must not be acknowledged.
+	vouchedFor uint64
+	batches    uint64
+	renewals   []machine.Target
+	claims     []*claim
+	sendAgain  bool // something about the roster has yet to be sent
 
 	readers      []reader
 	reads        uint64 // the number of the last read that was asked for
@@ -133,6 +137,11 @@ func (n *Node) learnLeader(m Message) {
 		}
 	case m.Survivor && n.doubtSince != 0:
 		n.contact = m.From
+	case n.contact == 0 && m.Hint != n.id:
+		n.contact = m.Hint
+	}
+	if m.Working {
+		n.vouchedFor = max(n.vouchedFor, m.Applied)
 	}
 	if m.Stalled && m.From == n.parent {
 		n.doubt()
@@ -161,9 +170,11 @@ func (n *Node) request() {
 			n.failReads(ErrNoMajority)
 		}
 	}
-	resend := n.now >= n.resendAt || n.contact != n.sentTo
+	// Requests follow a new leader at once. But PEs that disagree on whom to ask must not be able to keep this one switching.
+	switches := n.contact != n.sentTo && (n.sentTo == 0 || n.contactTerm != n.sentTerm || n.now >= n.resendAt-beat*3/4)
+	resend := n.now >= n.resendAt || switches
 	if resend {
-		n.resendAt, n.sentTo = n.now+beat, n.contact
+		n.resendAt, n.sentTo, n.sentTerm = n.now+beat, n.contact, n.contactTerm
 	}
 	if n.state.Started {
 		n.sendBatch(resend)
@@ -198,8 +209,11 @@ func (n *Node) finish(o Outcome) {
 }
 
 func (n *Node) finishBatch() {
+	if n.isWorkingLeader() {
+		n.vouchedFor = n.state.Index
+	}
 	session := n.state.Sessions[n.config.PE]
-	if n.batch == nil || session.Number != n.batch.Number || len(session.Results) != len(n.batchOf) {
+	if n.batch == nil || session.Index > n.vouchedFor || session.Number != n.batch.Number || len(session.Results) != len(n.batchOf) {
 		return
 	}
 	for i, ticket := range n.batchOf {

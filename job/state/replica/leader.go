@@ -117,6 +117,8 @@ func (n *Node) serve(m Message) {
 	}
 }
 
+func (n *Node) isWorkingLeader() bool { return n.leader != nil && n.state.Term == n.leader.term }
+
 func (n *Node) leadGroup() {
 	if l := n.leader; l != nil && n.now >= l.beatAt {
 		l.beatAt = n.now + beat
@@ -203,6 +205,8 @@ func (n *Node) proposeRequests() {
 	mayChange := slices.ContainsFunc(l.requests, request.isHeldChange) && n.revokeLeases()
 	// With a second voter about to be added, a change should not rest on one copy.
 	mayChange = mayChange && (len(n.state.Voters) > 1 || len(l.wanted) == 1)
+	// A voter must know that it is one of two before it takes a change: see commitWhatBothHold.
+	mayChange = mayChange && n.state.Index >= l.lastVoters
 	for i := range l.requests {
 		r := &l.requests[i]
 		if r.Kind != propose || r.inLog || r.isHeldChange() && !mayChange {

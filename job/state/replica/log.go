@@ -292,17 +292,18 @@ func (n *Node) catchUp(m Message) {
 	isAhead := func() bool {
 		return m.Group > n.state.Group || m.Group == n.state.Group && m.Applied > n.state.Index && n.lead == 0
 	}
+	before := n.state.Index
 	switch {
 	case !isAhead():
 		return
 	case m.Snapshot != nil:
-		n.restore(m.Snapshot)
+		n.Restore(m.Snapshot)
 	case m.Group == n.state.Group && len(m.Entries) > 0:
 		if first := m.Entries[0].GetIndex(); first <= n.state.Index+1 && isRun(m.Entries, first) {
 			n.applyCommitted(m.Entries[min(n.state.Index+1-first, uint64(len(m.Entries))):])
 		}
 	}
-	if m.Kind == pong {
+	if n.state.Index != before && m.Kind == pong {
 		n.fetchAt = 0
 	}
 	if isAhead() && n.now >= n.fetchAt && (m.Kind != raftMessage || m.Group > n.state.Group) {
@@ -311,7 +312,8 @@ func (n *Node) catchUp(m Message) {
 	}
 }
 
-func (n *Node) restore(snapshot []byte) {
+// Restore takes a snapshot of the job's state, if that is ahead of this PE's.
+func (n *Node) Restore(snapshot []byte) {
 	state, err := machine.Restore(snapshot, len(n.state.Members))
 	switch {
 	case err != nil || state.Founding != n.state.Founding:
@@ -324,6 +326,8 @@ func (n *Node) restore(snapshot []byte) {
 		if !n.log.holds(state.Index, state.Term) { // Otherwise a leader may be counting on the entries after it.
 			n.log.restartAt(state)
 		}
+	default:
+		return
 	}
 	n.feedChildren(nil)
 }

@@ -36,6 +36,8 @@ type Message struct {
 	Applied  uint64
 	Leader   int64  `json:",omitempty"` // whom it follows as a voter; itself if it leads
 	Term     uint64 `json:",omitempty"` // of that leader
+	Hint     int64  `json:",omitempty"` // whom it takes for the leader, if it follows none itself
+	Working  bool   `json:",omitempty"` // it leads, and has committed an entry of its own
 	Stalled  bool   `json:",omitempty"`
 	Survivor bool   `json:",omitempty"` // it has no leader, but can answer askRead
 

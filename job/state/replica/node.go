@@ -103,6 +103,9 @@ func New(config Config, state *machine.State, now time.Duration) *Node {
 // State is the node's copy, which the caller must not change. Another call may replace it.
 func (n *Node) State() *machine.State { return n.state }
 
+// ID is this PE's incarnation.
+func (n *Node) ID() int64 { return n.id }
+
 // Leader is the incarnation that this PE takes for the leader, or 0.
 func (n *Node) Leader() int64 {
 	if n.Stalled() {
@@ -229,9 +232,9 @@ func (n *Node) nextDue() time.Duration {
 func (n *Node) send(to int64, m Message) {
 	m.From, m.Group, m.Applied, m.Stalled = n.id, n.state.Group, n.state.Index, n.Stalled()
 	if n.lead != 0 && !n.lacksMajority() {
-		m.Leader, m.Term = n.lead, n.term
+		m.Leader, m.Term, m.Working = n.lead, n.term, n.isWorkingLeader()
 	} else {
-		m.Survivor = n.isSurvivor()
+		m.Survivor, m.Hint = n.isSurvivor(), n.contact
 	}
 	if to == n.id {
 		n.toSelf = append(n.toSelf, m)

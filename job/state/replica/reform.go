@@ -163,9 +163,12 @@ func (n *Node) reform() {
 	}
 	var silent []int
 	var lost []int64
+	voters := slices.DeleteFunc(slices.Clone(n.state.Voters), func(id int64) bool { return !s.answered[id] })
+	// Unless half of the voters answer, this PE's state may be old. A member that it has as down may then have come back, and be voting.
+	mayBeOld := 2*len(voters) < len(n.state.Voters)
 	ask := n.now >= s.askAt
 	for _, m := range n.state.Members {
-		if id := m.Incarnation; (m.State == keyxchg.Up || n.state.IsVoter(id)) && !s.answered[id] {
+		if id := m.Incarnation; (m.State == keyxchg.Up || n.state.IsVoter(id) || mayBeOld && m.State == keyxchg.Down) && !s.answered[id] {
 			lost = append(lost, id)
 			if s.gone[id] {
 				continue
@@ -177,10 +180,12 @@ func (n *Node) reform() {
 			}
 		}
 	}
-	voters := slices.DeleteFunc(slices.Clone(n.state.Voters), func(id int64) bool { return !s.answered[id] })
 	switch {
 	case 2*len(voters) > len(n.state.Voters): // They can elect a leader.
 	case len(silent) > 0 && n.now < s.began+surveyTime:
+		return
+	case mayBeOld && n.now < s.began+surveyTime/2:
+		// Every member that this PE knows of may have been replaced while it was away. This gives the job the time to find it.
 		return
 	case len(silent) > 0 && !s.replace:
 		n.failClaims(&SilentError{silent}, false)

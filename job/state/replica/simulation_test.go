@@ -28,7 +28,10 @@ func TestSimulation(t *testing.T) {
 		s := newSchedule(seed)
 		s.play()
 		if s.failure != nil {
-			t.Errorf("-seed %d -schedules 1, with %d PEs on %d hosts: %v", seed, len(s.daemons), s.hosts, s.failure)
+			t.Fatalf("-seed %d -schedules 1, with %d PEs on %d hosts: %v", seed, len(s.daemons), s.hosts, s.failure)
+		}
+		if s.beyondPromise {
+			total.unchecked++
 		}
 		total.changes += s.changes
 		total.lookups += s.lookups
@@ -37,6 +40,9 @@ func TestSimulation(t *testing.T) {
 		total.reformed += len(s.groups) - 1
 	}
 	t.Logf("%d schedules: %+v", *schedules, total)
+	if total.unchecked > 1+*schedules/500 {
+		t.Error("too many schedules went beyond what can be promised")
+	}
 	if *schedules >= 100 && min(total.changes, total.lookups, total.leased, total.restarts, total.reformed) == 0 {
 		t.Error("the schedules left something untried")
 	}
@@ -53,22 +59,26 @@ func TestASeedDecidesTheWholeSchedule(t *testing.T) {
 	}
 }
 
-type tally struct{ changes, lookups, leased, restarts, reformed int }
+type tally struct{ changes, lookups, leased, restarts, reformed, unchecked int }
 
 // schedule is one run. A mild one keeps to the faults that a job is promised to survive
 // with every change, and lets it heal after each. The others pile faults up.
 type schedule struct {
 	*world
 	tally
-	mild     bool
-	working  bool
-	failure  error
-	claiming map[int]bool
+	mild    bool
+	working bool
+	failure error
+	// beyondPromise says that a PE re-formed the job after everyone it knew had been replaced by
+	// PEs that it has never heard of. Only the rendezvous, which is not simulated, can prevent that.
+	beyondPromise bool
+	claiming      map[int]bool
 
 	entries map[uint64]*raftpb.Entry // by index, as first applied by anyone
 	states  map[uint64]uint64        // a digest of the state at each index
 	checked map[*daemon]uint64
 	groups  map[uint64]bool // true for one that was re-formed with a warning of lost changes
+	order   []uint64        // of the groups, as they were formed
 
 	names int
 	// facts are what some user has been told: that a name exists, or that it has been removed.
@@ -99,7 +109,7 @@ func newSchedule(seed uint64) *schedule {
 }
 
 func (s *schedule) fail(format string, args ...any) {
-	if s.failure == nil {
+	if s.failure == nil && !s.beyondPromise {
 		s.failure = fmt.Errorf("at %v: %s\n%s", s.now, fmt.Sprintf(format, args...), s.describe())
 	}
 }
@@ -352,18 +362,27 @@ func (s *schedule) lookUp(d *daemon, done func()) {
 
 // binds reports whether a daemon must know a fact, which it need not if the job has warned of lost changes since.
 func (s *schedule) binds(f fact, d *daemon) bool {
-	for group, warned := range s.groups {
-		if warned && f.group < group && group <= d.state.Group {
-			return false
-		}
-	}
-	return true
+	from, to := slices.Index(s.order, f.group), slices.Index(s.order, d.state.Group)
+	return to <= from || !slices.ContainsFunc(s.order[from+1:to+1], func(group uint64) bool { return s.groups[group] })
 }
 
 func (s *schedule) checkFacts(d *daemon, facts []fact) {
 	for _, f := range facts {
 		if _, exists := d.state.Lookup(f.name); exists != f.exists && (exists || !s.removing[f.name]) && s.binds(f, d) {
 			s.fail("PE %d shows a stale name, or a change was lost: %+v", d.pe, f)
+		}
+	}
+}
+
+// checkNewGroup fails if d has re-formed the job although a PE that it knows is alive in another group that is no older.
+func (s *schedule) checkNewGroup(d *daemon) {
+	for _, other := range s.living() {
+		_, known := d.state.Find(other.id)
+		switch {
+		case !known && other.id > d.id && !s.mild && d.state.Members[other.pe].Incarnation < other.id:
+			s.beyondPromise = true
+		case known && other.state.Group != d.state.Group && other.state.Group>>32 >= d.state.Group>>32:
+			s.fail("the job was re-formed twice from one group")
 		}
 	}
 }
@@ -378,12 +397,9 @@ func (s *schedule) checkAgreement(d *daemon, ready Ready) {
 		return
 	}
 	if _, seen := s.groups[state.Group]; !seen {
-		for group := range s.groups {
-			if group>>32 == state.Group>>32 {
-				s.fail("the job was re-formed twice from one group")
-			}
-		}
+		s.checkNewGroup(d)
 		s.groups[state.Group] = state.MayHaveLost != ""
+		s.order = append(s.order, state.Group)
 	}
 	first, _ := d.log.FirstIndex()
 	for _, e := range d.log.between(max(s.checked[d], first-1), state.Index) {

@@ -11,12 +11,11 @@ import (
 	"shmemfs/keyxchg"
 )
 
-// The members that are up form a tree by their numbers. One whose parent is not up hangs
-// from its nearest ancestor that is, and from the leader if there is none.
-const fanOut = 4
-
 // watcher keeps an eye on a few members: this PE's neighbours in the tree, and the voters
 // if it is one or is looking for the leader.
+//
+// A member whose parent is not up hangs from its nearest ancestor that is, and from the
+// leader if there is none.
 type watcher struct {
 	parent   int64 // 0 for none
 	children []int64
@@ -39,11 +38,17 @@ type watch struct {
 
 	exited  bool // its address refuses connections, or leads to another daemon
 	missing bool // it has exited, or has been silent for the timeout
+	// missedIn is the epoch in which it went missing, and renewBy how long it still counts as
+	// down after it has been heard again, or 0.
+	missedIn int64
+	renewBy  time.Duration
 
 	// These are used by the leader.
 	accusedAt  time.Duration
 	markedDown int64 // the epoch for which that has been proposed
 }
+
+func (w *watch) looksDown() bool { return w.missing || w.renewBy != 0 }
 
 func (w *watch) unanswered(now time.Duration) time.Duration {
 	if w.askedAt == 0 {
@@ -61,18 +66,21 @@ func (n *Node) pingInterval() time.Duration { return n.config.Timeout / 8 }
 // there is no majority to record that.
 func (n *Node) Member(pe int) keyxchg.Member {
 	m := n.state.Members[pe].Member
-	if n.isMissing(m.Incarnation) || pe == n.config.PE && n.Replaced() {
+	if w := n.watches[m.Incarnation]; w != nil && w.looksDown() || pe == n.config.PE && n.Replaced() {
 		m.State = keyxchg.Down
 	}
 	return m
 }
+
+// Watches reports whether this PE keeps an eye on a member, and so wants to know when a connection to it breaks.
+func (n *Node) Watches(id int64) bool { return n.watches[id] != nil }
 
 // Disconnected says that a connection to a member has ended. That proves nothing, but is a reason to look.
 func (n *Node) Disconnected(id int64) {
 	if n.raft != nil {
 		n.raft.ReportUnreachable(uint64(id))
 	}
-	if id == n.contact {
+	if id == n.contact && n.hasRequests() {
 		n.doubt()
 		n.watch(id)
 	}
@@ -106,7 +114,7 @@ func (n *Node) isResponsive(id int64) bool {
 	if w.answered && !w.exited && n.now < w.heardAt+2*beat {
 		return true
 	}
-	if w.pingedAt == 0 || n.now >= w.pingedAt+beat {
+	if w.askedAt == 0 && !w.exited || n.now >= w.pingedAt+beat {
 		n.ping(id, w)
 	}
 	return false
@@ -173,7 +181,7 @@ func (n *Node) rosterChanged() {
 	}
 	n.parent, n.children, n.asLeader, n.sendAgain = 0, nil, n.leader != nil, true
 	for pe := n.config.PE; pe > 0 && n.parent == 0; {
-		pe = (pe - 1) / fanOut
+		pe = keyxchg.Parent(pe)
 		if m := n.state.Members[pe]; m.State == keyxchg.Up {
 			n.parent = m.Incarnation
 		}
@@ -187,7 +195,7 @@ func (n *Node) rosterChanged() {
 }
 
 func (n *Node) adoptBelow(pe int) {
-	for child := fanOut*pe + 1; child <= fanOut*pe+fanOut && child < len(n.state.Members); child++ {
+	for _, child := range keyxchg.Children(pe, len(n.state.Members)) {
 		n.adopt(child)
 	}
 }
@@ -247,29 +255,27 @@ func (n *Node) watchNeighbours() {
 // review pings a member when that is due, and draws the conclusions from its silence.
 func (n *Node) review(id int64, w *watch, urgent bool) {
 	m, known := n.state.Find(id)
-	needed := w.needed || m.State == keyxchg.Up && (w.missing || w.exited || w.accusedAt != 0 || w.askedAt != 0)
+	needed := w.needed || m.State == keyxchg.Up && (w.looksDown() || w.exited || w.accusedAt != 0 || w.askedAt != 0)
 	w.needed = false
 	if !known || !needed {
 		delete(n.watches, id)
-		if w.missing {
+		if w.looksDown() {
 			n.ready.Touched.PEs = append(n.ready.Touched.PEs, w.pe)
 		}
 		return
 	}
 	silence, lastChance := n.now-w.heardAt, LastChance(n.config.Timeout)
-	if missing := w.exited || silence >= n.config.Timeout; missing != w.missing {
-		w.missing = missing
-		n.ready.Touched.PEs = append(n.ready.Touched.PEs, w.pe)
-		if !missing { // This PE has given up its collectives with the member, so all must count afresh.
-			n.Renew(*m.Target())
-		}
-	}
+	n.noteMissing(m, w, w.exited || silence >= n.config.Timeout)
 	overdue := w.exited || silence >= n.config.Timeout-lastChance
-	n.worried = n.worried || overdue || w.accusedAt != 0 || silence >= n.config.Timeout/2
+	n.worried = n.worried || overdue || w.renewBy != 0 || w.accusedAt != 0 || silence >= n.config.Timeout/2
 
 	interval := n.pingInterval()
 	if urgent || overdue || w.accusedAt != 0 {
 		interval = min(interval, beat)
+	}
+	// Of two PEs that watch each other, the parent or the older calls first, so that they need only one connection.
+	if w.pingedAt == 0 && !urgent && !slices.Contains(n.children, id) && (id == n.parent || id < n.id) {
+		w.pingedAt = n.now
 	}
 	if w.pingedAt == 0 || n.now >= w.pingedAt+interval && (urgent || w.exited || silence >= interval) {
 		n.ping(id, w)
@@ -288,6 +294,27 @@ func (n *Node) review(id int64, w *watch, urgent bool) {
 	case l.working && w.markedDown != m.Epoch && (w.missing || w.accusedAt != 0 && n.now >= w.accusedAt+lastChance):
 		w.markedDown = m.Epoch
 		n.appendCommand(machine.Command{Down: m.Target()})
+	}
+}
+
+// noteMissing keeps this PE's own view of a member. It gives up its collectives with one that is
+// missing, so when that comes back all must count afresh. The member looks down until it has its
+// new epoch, or a collective begun meanwhile would fail too.
+func (n *Node) noteMissing(m machine.Member, w *watch, missing bool) {
+	lookedDown := w.looksDown()
+	switch {
+	case missing && !w.missing:
+		w.missedIn = m.Epoch
+	case !missing && w.missing:
+		n.Renew(machine.Target{PE: m.PE, Epoch: w.missedIn})
+		w.renewBy = n.now + ElectionTime
+	}
+	w.missing = missing
+	if m.Epoch != w.missedIn || n.now >= w.renewBy || n.lacksMajority() {
+		w.renewBy = 0
+	}
+	if w.looksDown() != lookedDown {
+		n.ready.Touched.PEs = append(n.ready.Touched.PEs, w.pe)
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"container/heap"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"time"
 
 	"shmemfs/job/state/machine"
@@ -12,6 +13,7 @@ import (
 
 // world is a job whose daemons, network and clocks are all simulated. A seed decides everything in it.
 type world struct {
+	seed    uint64
 	random  *rand.Rand
 	now     time.Duration
 	events  events
@@ -68,7 +70,7 @@ func (e *events) Pop() any {
 
 func newWorld(seed uint64, hosts, npes int) *world {
 	return &world{
-		random: rand.New(rand.NewPCG(seed, uint64(hosts))), now: time.Second, hosts: hosts, timeout: 30 * time.Second, kept: 256,
+		seed: seed, random: rand.New(rand.NewPCG(seed, uint64(hosts))), now: time.Second, hosts: hosts, timeout: 30 * time.Second, kept: 256,
 		daemons: make([]*daemon, npes), byID: map[int64]*daemon{}, side: make([]int, hosts),
 		observe: func(*daemon, Ready) {},
 	}
@@ -87,6 +89,9 @@ func (w *world) runUntil(limit time.Duration, done func() bool) bool {
 			w.now = end
 			return false
 		}
+		if len(w.events) > 2000*len(w.daemons) {
+			panic(fmt.Sprint("seed ", w.seed, ": the messages multiply without end"))
+		}
 		e := heap.Pop(&w.events).(event)
 		w.now = e.at
 		e.do()
@@ -97,8 +102,10 @@ func (w *world) runUntil(limit time.Duration, done func() bool) bool {
 func (w *world) run(d time.Duration) { w.runUntil(d, func() bool { return false }) }
 
 func (w *world) upTo(d time.Duration) time.Duration { return time.Duration(w.random.Int64N(int64(d))) }
-func (w *world) clock(d *daemon) time.Duration      { return d.offset + time.Duration(d.rate*float64(w.now)) }
-func (w *world) connected(a, b int) bool            { return w.side[a%w.hosts] == w.side[b%w.hosts] }
+func (w *world) clock(d *daemon) time.Duration {
+	return d.offset + time.Duration(d.rate*float64(w.now))
+}
+func (w *world) connected(a, b int) bool { return w.side[a%w.hosts] == w.side[b%w.hosts] }
 
 func (w *world) newMember(pe int) machine.Member {
 	host := fmt.Sprint("host", pe%w.hosts)
@@ -258,7 +265,7 @@ func (w *world) healthy() bool {
 		}
 	}
 	leader := w.leader()
-	return leader != nil && first.state.Started && len(leader.leader.wanted) == len(first.state.Voters) && !leader.leader.busy
+	return leader != nil && first.state.Started && slices.Equal(slices.Sorted(slices.Values(leader.leader.wanted)), first.state.Voters)
 }
 
 func (w *world) leader() *daemon {

@@ -126,7 +126,7 @@ func (p *PE) startJob() error {
 	}
 	p.Job, err = job.New(peer.Config{
 		Terms: keyxchg.Terms{Job: spec.Job, NPEs: spec.NPEs, Size: memory.Heap.Size()},
-		PE:    spec.PE, Key: key, Rendezvous: spec.Rendezvous, Listen: spec.Listen, Timeout: spec.Timeout, Spin: spec.Spin,
+		PE:    spec.PE, Key: key, Rendezvous: spec.Rendezvous, Listen: spec.Listen, Replace: spec.Replace, Timeout: spec.Timeout, Spin: spec.Spin,
 		Log: p.Log, Transports: transports, Unavailable: unavailable,
 	}, memory)
 	if err == nil {
@@ -195,7 +195,7 @@ func (p *PE) Join(ctx context.Context) error {
 		ctx, cancel = context.WithTimeout(ctx, p.spec.Timeout)
 		defer cancel()
 	}
-	err := p.Job.Peers.Join(ctx)
+	err := p.Job.Join(ctx)
 	if errors.Is(err, keyxchg.ErrWrongKey) {
 		return fmt.Errorf("%w: copy the key file from PE 0's host to %s", err, cmp.Or(p.keyFile, "this one"))
 	} else if err == nil {

@@ -59,7 +59,7 @@ func (p *PE) chooseFabric() fabric {
 	f.problem = err
 	if err == nil {
 		if !f.wishes.Address.IsValid() && len(ports) > 0 {
-			f.wishes.Address = routeTo(spec.Rendezvous.Host)
+			f.wishes.Address = routeTo(spec.Rendezvous.Hosts()[0])
 		}
 		f.rails, f.problem = rdma.Choose(ports, f.wishes)
 	}
