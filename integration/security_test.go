@@ -40,7 +40,7 @@ func TestRunningOutOfDescriptorsIsSurvived(t *testing.T) {
 	overEveryPath(t, func(t *testing.T, path cluster.Path) {
 		j := startJob(t, path, 2, "")
 		sh(t, j, `prlimit --nofile=64:64 --pid %d
-			fails "PE 1 .*ulimit -n" ctl $M0 < <(for n in {1..100}; do echo "alloc s$n 4096"; echo "add pe/1/s$n 0 1"; done)
+			fails "PE 1.*ulimit -n" ctl $M0 < <(for n in {1..100}; do echo "alloc s$n 4096"; echo "add pe/1/s$n 0 1"; done)
 			same "$(ls $M0/all)" "$(ls $M1/all)"
 			ctl $M0 add pe/1/s1 0 1 2> /dev/null || :; ctl $M1 add pe/0/s2 0 1 2> /dev/null || :
 			rm $M0/all/s*
