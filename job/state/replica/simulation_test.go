@@ -150,8 +150,11 @@ func (s *schedule) play() {
 	s.working = false
 	for _, d := range s.living() {
 		found := false
-		s.input(d, func() { s.lookUp(d, func() { found = true }) })
-		if !s.runUntil(2*ElectionTime, func() bool { return found }) {
+		for try := 0; try < 3 && !found; try++ { // A PE may give up on another just as the faults end.
+			s.input(d, func() { s.lookUp(d, func() { found = true }) })
+			s.runUntil(time.Second, func() bool { return found })
+		}
+		if !found {
 			s.fail("PE %d cannot look names up after the job has healed", d.pe)
 		}
 	}
