@@ -78,9 +78,9 @@ func TestPEsThatStartTogetherMakeOneKey(t *testing.T) {
 const toEcho Purpose = "echo"
 
 // newNode makes a PE that answers toEcho with its number.
-func newNode(t testing.TB, key Key, pe int, at Rendezvous) *Node {
+func newNode(t testing.TB, key Key, pe int) *Node {
 	n, err := New(Config{
-		Terms: Terms{Job: fmt.Sprint(t.Name(), os.Getpid()), NPEs: 3}, PE: pe, Key: key, Rendezvous: at, Timeout: 5 * time.Second, Log: slog.New(slog.DiscardHandler),
+		Terms: Terms{Job: fmt.Sprint(t.Name(), os.Getpid()), NPEs: 3}, PE: pe, Key: key, Timeout: 5 * time.Second, Log: slog.New(slog.DiscardHandler),
 	})
 	if err != nil {
 		t.Fatal(err)
@@ -108,7 +108,7 @@ func whoAnswers(t testing.TB, n *Node) int {
 
 func TestAnotherPETakesTheRendezvousOver(t *testing.T) {
 	key := NewKey()
-	founder, second := newNode(t, key, 0, Rendezvous{}), newNode(t, key, 1, Rendezvous{})
+	founder, second := newNode(t, key, 0), newNode(t, key, 1)
 	if err := founder.ListenAsFounder(t.Context()); err != nil {
 		t.Fatal(err)
 	}
@@ -117,14 +117,14 @@ func TestAnotherPETakesTheRendezvousOver(t *testing.T) {
 	}
 	founder.Close()
 	second.TakeRendezvous(t.Context())
-	if pe := whoAnswers(t, newNode(t, key, 2, Rendezvous{})); pe != 1 {
+	if pe := whoAnswers(t, newNode(t, key, 2)); pe != 1 {
 		t.Errorf("PE %d answered", pe)
 	}
 }
 
 func TestOnlyARefusalShowsThatADaemonHasExited(t *testing.T) {
 	key := NewKey()
-	founder, caller := newNode(t, key, 0, Rendezvous{}), newNode(t, key, 1, Rendezvous{})
+	founder, caller := newNode(t, key, 0), newNode(t, key, 1)
 	silent, err := net.Listen("tcp", "127.0.0.1:0")
 	if err == nil {
 		err = founder.ListenAsFounder(t.Context())
@@ -161,7 +161,7 @@ func FuzzHello(f *testing.F) {
 		if json.Unmarshal([]byte(greeting), &h) != nil {
 			return
 		}
-		founder := newNode(t, key, 0, Rendezvous{})
+		founder := newNode(t, key, 0)
 		if err := founder.ListenAsFounder(t.Context()); err != nil {
 			t.Fatal(err)
 		}
@@ -174,7 +174,7 @@ func FuzzHello(f *testing.F) {
 		_ = stream.SetDeadline(time.Now().Add(time.Second))
 		_, _ = Exchange[hello, welcome](t.Context(), stream, h)
 		_ = stream.Close()
-		if pe := whoAnswers(t, newNode(t, key, 2, Rendezvous{})); pe != 0 {
+		if pe := whoAnswers(t, newNode(t, key, 2)); pe != 0 {
 			t.Errorf("PE %d answered", pe)
 		}
 	})

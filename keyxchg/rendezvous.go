@@ -74,11 +74,13 @@ func (n *Node) ListenAsFounder(ctx context.Context) error {
 		n.advertise(loopback, port)
 		return err
 	}
-	host, err := at.Hosts()[0], error(nil)
+	host := at.Hosts()[0]
 	if at.Spare == 0 && (n.config.Listen == "" || len(at.Hosts()) > 1) {
-		if host, err = at.ownHost(ctx); err != nil {
+		own, err := at.ownHost(ctx)
+		if err != nil {
 			return err
 		}
+		host = own
 	}
 	bound := cmp.Or(n.config.Listen, at.bindAddress(host))
 	port, err := n.listen(bound, at.Port, n.serve)

@@ -110,14 +110,14 @@ func FuzzApply(f *testing.F) {
 	f.Add(`{"Down":{"PE":3}}`)
 	f.Fuzz(func(t *testing.T, entry string) {
 		s := job("aab")
-		s.try(Change{Kind: Create, Name: "x"})
+		_ = s.try(Change{Kind: Create, Name: "x"})
 		restored, err := Restore(s.Snapshot(), 3)
 		if err != nil {
 			t.Fatal(err)
 		}
 		for _, state := range []*State{s, restored} {
 			state.Apply(state.Index+1, state.Term, []byte(entry))
-			state.try(Change{Kind: Alloc, Name: "y", Size: 200})
+			_ = state.try(Change{Kind: Alloc, Name: "y", Size: 200})
 		}
 		if _, err := Restore(s.Snapshot(), 3); err != nil || !bytes.Equal(s.Snapshot(), restored.Snapshot()) {
 			t.Errorf("%v:\n%s\n%s", err, s.Snapshot(), restored.Snapshot())

@@ -86,19 +86,17 @@ func (n *Node) Read() Ticket {
 	return n.tickets
 }
 
-// Abandon stops work on a call. It reports whether that is a change that may yet be made.
-func (n *Node) Abandon(ticket Ticket) (sent bool) {
+// Abandon stops work on a call. A change that has been sent may still be made.
+func (n *Node) Abandon(ticket Ticket) {
 	n.queued = slices.DeleteFunc(n.queued, func(p proposal) bool { return p.ticket == ticket })
 	n.readers = slices.DeleteFunc(n.readers, func(r reader) bool { return r.ticket == ticket })
 	n.claims = slices.DeleteFunc(n.claims, func(c *claim) bool { return c.ticket == ticket })
-	i := slices.Index(n.batchOf, ticket)
-	if i >= 0 {
+	if i := slices.Index(n.batchOf, ticket); i >= 0 {
 		n.batchOf[i] = 0
 		if slices.Max(n.batchOf) == 0 {
 			n.batch, n.batchOf = nil, nil
 		}
 	}
-	return i >= 0
 }
 
 // Renew gives a member a new epoch as soon as there is a majority, unless it has had one by then.
