@@ -247,9 +247,18 @@ def change(calls, before, after, partly=()):
     def row(c):
         names = a, b = f"a{c.step}", f"b{c.step}"
         state = lambda mount: tuple(sizes(mount, names).values())
+
+        def shows(mount, wanted):
+            try:
+                return state(mount) == wanted
+            except OSError as error:  # a PE that is cut off shows nothing rather than old names
+                assert error.errno == errno.EHOSTDOWN, error
+                return False
+
         for name, size in zip(names, before):
             if size:
                 c.insist(("line", f"alloc {name} {size}"))
+        shows(M[1], before)  # which gives PE 1 a lease, and only that lets it hold a change up
         try:
             c.attempt(*calls(a, b))
             allowed = [after]
@@ -261,7 +270,7 @@ def change(calls, before, after, partly=()):
             c.insist(("drop",), ("line", f"alloc later{c.step} 8"))
         final = state(M[0])
         assert final in allowed, f"the sizes of {names} are {final}"
-        eventually(lambda: all(state(mount) == final for mount in M))
+        eventually(lambda: all(shows(mount, final) for mount in M))
         c.names.update(zip(names, final))
         if c.succeeded and calls is create:
             compare(c.insist(("open", f"self/{a}"), ("read", 0, 5000), pe=1), pattern(4000, a), "the new file")

@@ -112,7 +112,8 @@ func (g *Group) call(ctx context.Context, begin func(*replica.Node) replica.Tick
 // Propose makes a change. When it returns, every PE's next lookup sees the change.
 //
 // A change that is on its way cannot be called back, so only a signal that ends the program
-// stops the wait for it. After such an error, or EHOSTDOWN, the change may have been made.
+// stops the wait for it. That gives ECANCELED, since programs take EINTR to mean that nothing
+// happened. After ECANCELED, ETIMEDOUT or EHOSTDOWN, the change may have been made.
 func (g *Group) Propose(ctx context.Context, change machine.Change) (machine.Result, error) {
 	if err := change.Check(); err != nil {
 		return machine.Result{}, err
@@ -120,7 +121,11 @@ func (g *Group) Propose(ctx context.Context, change machine.Change) (machine.Res
 	if err := g.awaitStart(ctx); err != nil {
 		return machine.Result{}, err
 	}
-	return g.call(untilTerminated(ctx), func(r *replica.Node) replica.Ticket { return r.Propose(change) })
+	result, err := g.call(untilTerminated(ctx), func(r *replica.Node) replica.Ticket { return r.Propose(change) })
+	if err != nil && errno.Of(err) == syscall.EINTR {
+		err = errno.New(syscall.ECANCELED, "a signal ended the wait for a change of names, which may still be made")
+	}
+	return result, err
 }
 
 // untilTerminated keeps a signal that the program handles from failing a short wait with
