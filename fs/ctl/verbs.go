@@ -94,7 +94,13 @@ func alloc(f *fields) command {
 
 func free(f *fields) command {
 	j, name := f.job, f.next("NAME")
-	return command{run: func(ctx context.Context) error { return j.Catalogue.Free(ctx, name) }}
+	return command{run: func(ctx context.Context) error {
+		err := j.Catalogue.Free(ctx, name)
+		if code := errno.Of(err); code == syscall.ETIMEDOUT || code == syscall.ECANCELED || code == syscall.EHOSTDOWN {
+			return rma.MayHaveHappened(err) // sent again, it could remove a newer segment of that name
+		}
+		return err
+	}}
 }
 
 func atomic(kind heap.Kind, replies bool) func(*fields) command {
