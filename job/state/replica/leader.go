@@ -34,6 +34,11 @@ type leadership struct {
 	batches  map[int64]uint64 // the number of each member's last batch in requests or in the log
 	wanted   []int64          // the voters that there should be; nil after the roster changes
 	busy     bool
+
+	// These are for callDownMember.
+	callAt     time.Duration
+	lastCalled int
+	exited     map[int]int64 // the incarnation of each PE that is known to have exited
 }
 
 type lease struct {
@@ -51,7 +56,7 @@ type request struct {
 }
 
 func newLeadership(term uint64, now time.Duration) *leadership {
-	return &leadership{term: term, electedAt: now, beatAt: now + beat, leases: map[int64]*lease{}, batches: map[int64]uint64{}}
+	return &leadership{term: term, electedAt: now, beatAt: now + beat, leases: map[int64]*lease{}, batches: map[int64]uint64{}, exited: map[int]int64{}}
 }
 
 func (l *leadership) isBusy() bool { return l != nil && (l.busy || len(l.requests) > 0) }
@@ -138,6 +143,7 @@ func (n *Node) leadGroup() {
 	l.busy = false
 	n.arrangeVoters()
 	n.startJob()
+	n.callDownMember()
 	n.proposeRequests()
 	n.answerRequests()
 }

@@ -97,6 +97,9 @@ func (n *Node) Exited(id int64) {
 	}
 	if w := n.watch(id); w != nil {
 		w.exited = true
+		if n.leader != nil {
+			n.leader.exited[w.pe] = id
+		}
 	}
 }
 
@@ -315,6 +318,23 @@ func (n *Node) noteMissing(m machine.Member, w *watch, missing bool) {
 	}
 	if w.looksDown() != lookedDown {
 		n.ready.Touched.PEs = append(n.ready.Touched.PEs, w.pe)
+	}
+}
+
+// callDownMember has the leader ping the members that are down, one each second. One that was only
+// cut off looks for the job by itself, but everyone that it knows of may have been replaced meanwhile.
+func (n *Node) callDownMember() {
+	l := n.leader
+	if n.now < l.callAt {
+		return
+	}
+	l.callAt = n.now + time.Second
+	for range n.state.Members {
+		l.lastCalled = (l.lastCalled + 1) % len(n.state.Members)
+		if m := &n.state.Members[l.lastCalled]; m.State == keyxchg.Down && l.exited[m.PE] != m.Incarnation {
+			n.send(m.Incarnation, Message{Kind: ping})
+			return
+		}
 	}
 }
 
