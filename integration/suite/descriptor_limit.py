@@ -16,12 +16,21 @@ def prlimit(pid, *args):
 
 
 @contextlib.contextmanager
-def limited(pe, free):
-    """Leaves the daemon that many descriptors to open."""
+def limited(pe, free, keep_spare=False):
+    """Leaves the daemon that many descriptors to open.
+
+    A listener turns callers away with a spare descriptor, which is useless if its number is above the
+    limit. That cannot happen to a limit that was set before the start, and keep_spare prevents it here.
+    """
     used = set(map(int, os.listdir(f"/proc/{daemons[pe]}/fd")))
     unused = (fd for fd in itertools.count() if fd not in used)
     before = int(prlimit(daemons[pe], "--nofile", "--output=SOFT", "--noheadings"))
-    prlimit(daemons[pe], f"--nofile={next(itertools.islice(unused, free, None))}:")
+    limit = next(itertools.islice(unused, free, None))
+    for fd in used if keep_spare else []:
+        with contextlib.suppress(FileNotFoundError):
+            if os.readlink(f"/proc/{daemons[pe]}/fd/{fd}") == os.devnull:
+                limit = max(limit, fd + 1)
+    prlimit(daemons[pe], f"--nofile={limit}:")
     try:
         yield
     finally:
@@ -43,7 +52,7 @@ def add(pe, target):
 # Each of these pairs has never talked. One more descriptor at a time takes the first use past each of its steps.
 for caller, target, short in (3, 4, 3), (5, 6, 6):
     for free in itertools.count():
-        with limited(short, free):
+        with limited(short, free, keep_spare=short == target):
             if add(caller, f"pe/{target}/heap"):
                 break
         same({pe["state"] for mount in (M[0], M[caller]) for pe in status(mount)["pes"]}, {"up"})
@@ -55,7 +64,7 @@ for caller, target, short in (3, 4, 3), (5, 6, 6):
     assert "descriptor" not in reach["reason"], reach
 
     # Many callers at once make do with the connections that there are.
-    with limited(short, 0):
+    with limited(short, 0, keep_spare=short == target):
         together(*[lambda: [Ctl(M[caller])(f"copy pe/{target}/heap 1m self/heap 1m 4m") for _ in range(5)]] * 6)
 
 with limited(0, 0):
