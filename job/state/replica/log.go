@@ -222,6 +222,9 @@ func (n *Node) drainRaft() {
 		n.raft.Advance(ready)
 		n.noteRole()
 		for _, m := range ready.Messages {
+			if n.repeatsAck(m) {
+				continue
+			}
 			n.send(int64(m.GetTo()), Message{Kind: raftMessage, Raft: m})
 			if m.GetType() == raftpb.MsgSnap {
 				n.raft.ReportSnapshot(m.GetTo(), raft.SnapshotFinish) // If it is lost, Raft finds out and sends another.
@@ -235,6 +238,21 @@ func (n *Node) drainRaft() {
 			n.compact()
 		}
 	}
+}
+
+// repeatsAck reports whether a message says what this PE has only just said. Raft acknowledges
+// an entry again when it hears of its commit, which would be a quarter of a change's messages.
+// If the first was lost, the leader asks again at its next heartbeat.
+func (n *Node) repeatsAck(m *raftpb.Message) bool {
+	if m.GetType() != raftpb.MsgAppResp || m.GetReject() {
+		return false
+	}
+	acked := position{m.GetTerm(), m.GetIndex()}
+	if acked == n.acked && n.now < n.ackedAt+beat/8 {
+		return true
+	}
+	n.acked, n.ackedAt = acked, n.now
+	return false
 }
 
 func (n *Node) noteRole() {

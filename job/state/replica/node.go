@@ -67,7 +67,9 @@ type Node struct {
 	term       uint64
 	campaignAt time.Duration
 	ledAt      time.Duration // when the leader was last heard
-	onBoth     uint64        // the last index known to be in the logs of both this PE and its leader
+	acked      position      // what this PE last acknowledged to a leader
+	ackedAt    time.Duration
+	onBoth     uint64 // the last index known to be in the logs of both this PE and its leader
 
 	leader *leadership // nil unless this PE leads
 	survey *survey     // nil unless it is trying to re-form the job
