@@ -54,13 +54,15 @@ for remove in os.unlink, lambda path: open(path, "w").close():
     link = os.readlink(f"{M[1]}/ptr/self/doomed")
     os.pwrite(stale[0], b"kept", 0)
     remove(f"{M[2]}/all/doomed")
+    for mount in M:  # a PE's descriptors are certain to know of the change once it has looked at the names
+        os.listdir(f"{mount}/all")
     for fd in stale:
         with raises("ESTALE"):
             os.pread(fd, 1, 0)
         with raises("ESTALE"):
             os.pwrite(fd, b"x", 0)
     same(kept[:4], b"kept")
-    assert not os.path.exists(link)
+    eventually(lambda: not os.path.exists(link))  # the memory is freed in the background
 
 Ctl(M[0])("alloc awaited 8")
 waiting = background(Ctl(M[0]), "wait pe/1/awaited 0 eq 1")
