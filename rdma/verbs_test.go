@@ -71,7 +71,11 @@ func TestConformance(t *testing.T) {
 				return pair
 			}
 			transporttest.Run(t, connect)
-			transporttest.RunStoppable(t, connect)
+			// These take the link down. On Linux 6.12, Soft-RoCE's connection manager stops for good
+			// if it sends meanwhile. Transfers work alike however their queue pairs were connected.
+			if !c.cm {
+				transporttest.RunStoppable(t, connect)
+			}
 		})
 	}
 }

@@ -54,8 +54,6 @@ for remove in os.unlink, lambda path: open(path, "w").close():
     link = os.readlink(f"{M[1]}/ptr/self/doomed")
     os.pwrite(stale[0], b"kept", 0)
     remove(f"{M[2]}/all/doomed")
-    for mount in M:  # a PE's descriptors are certain to know of the change once it has looked at the names
-        os.listdir(f"{mount}/all")
     for fd in stale:
         with raises("ESTALE"):
             os.pread(fd, 1, 0)

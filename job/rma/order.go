@@ -116,6 +116,9 @@ func (f File) beginRead(ctx context.Context) error {
 	if f.unordered {
 		return nil
 	}
+	if err := f.engine.catalogue.CatchUp(ctx, f.Segment); err != nil {
+		return err
+	}
 	return f.engine.order.backlog(f.PE).wait(ctx)
 }
 

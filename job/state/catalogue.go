@@ -233,6 +233,14 @@ func (k *Catalogue) FindPart(ctx context.Context, name string) (*Segment, error)
 	return k.Find(ctx, name)
 }
 
+// CatchUp lets this PE learn that a segment has been removed or has grown, if it has had warning of a change.
+func (k *Catalogue) CatchUp(ctx context.Context, s *Segment) error {
+	if s.ID < firstFreeID {
+		return nil
+	}
+	return k.Group.CatchUp(ctx)
+}
+
 // Refresh brings Segments up to date, for a listing. For the PEs' parts it makes do without a majority, as FindPart does.
 func (k *Catalogue) Refresh(ctx context.Context, forParts bool) error {
 	if isNew, err := k.Group.IsNew(ctx); isNew || err != nil {

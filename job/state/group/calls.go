@@ -185,6 +185,20 @@ func (g *Group) TrySync(ctx context.Context) error {
 	return nil
 }
 
+// CatchUp is TrySync, once after each lease that was taken back for a change. It is for users of
+// open files, who take no lease: otherwise they would learn of the change only when it came down the tree.
+func (g *Group) CatchUp(ctx context.Context) error {
+	revoked := g.revoked.Load()
+	if revoked == g.caughtUp.Load() {
+		return nil
+	}
+	if err := g.TrySync(ctx); err != nil {
+		return err
+	}
+	g.caughtUp.Store(revoked)
+	return nil
+}
+
 // IsNew reports whether this PE's job still waits for enough PEs to start, and so has no
 // names. It first gives the survivors of an older job the time to find this PE.
 func (g *Group) IsNew(ctx context.Context) (bool, error) {

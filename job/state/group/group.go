@@ -47,6 +47,8 @@ type Group struct {
 	// These let a lookup under a lease take no lock.
 	leaseUntil atomic.Int64
 	renewing   atomic.Bool
+	// revoked counts the leases that were taken back early, and caughtUp is that count at the last CatchUp.
+	revoked, caughtUp atomic.Uint64
 
 	mu       sync.Mutex
 	replica  *replica.Node // nil while this PE is in no job
@@ -123,7 +125,11 @@ func (g *Group) inputLocked(do func(*replica.Node)) bool {
 	ready := r.Ready()
 
 	// A lease must be gone before the message that gives it back, and may count only after the state that it covers.
-	g.leaseUntil.Store(min(g.leaseUntil.Load(), int64(ready.LeaseUntil)))
+	before := g.leaseUntil.Load()
+	g.leaseUntil.Store(min(before, int64(ready.LeaseUntil)))
+	if ready.LeaseUntil == 0 && before > int64(now) {
+		g.revoked.Add(1)
+	}
 	for _, e := range ready.Messages {
 		g.sendLocked(e)
 	}
