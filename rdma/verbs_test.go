@@ -52,30 +52,34 @@ func setLink(t *testing.T, state string) {
 	}
 }
 
+// pairing is two transports, each with its devices.
+type pairing struct {
+	name, initiator, target string
+	cm                      bool
+}
+
+var (
+	direct  = pairing{"direct", "rxe0", "rxe1", false}
+	managed = pairing{"cm", "rxe0", "rxe1", true}
+	striped = pairing{"rails", "rxe0+rxe1", "rxe1+rxe0", false}
+)
+
+func (p pairing) connect(t *testing.T) *transporttest.Pair {
+	pair := transporttest.Connect(t, open(t, p.initiator, p.cm), open(t, p.target, p.cm))
+	pair.CutFabric = func() func() {
+		setLink(t, "down")
+		return func() { setLink(t, "up") }
+	}
+	return pair
+}
+
 func TestConformance(t *testing.T) {
-	for _, c := range []struct {
-		name, initiator, target string
-		cm                      bool
-	}{
-		{"direct", "rxe0", "rxe1", false},
-		{"cm", "rxe0", "rxe1", true},
-		{"rails", "rxe0+rxe1", "rxe1+rxe0", false},
-	} {
-		t.Run(c.name, func(t *testing.T) {
-			connect := func(t *testing.T) *transporttest.Pair {
-				pair := transporttest.Connect(t, open(t, c.initiator, c.cm), open(t, c.target, c.cm))
-				pair.CutFabric = func() func() {
-					setLink(t, "down")
-					return func() { setLink(t, "up") }
-				}
-				return pair
-			}
-			transporttest.Run(t, connect)
-			// These take the link down. On Linux 6.12, Soft-RoCE's connection manager stops for good
-			// if it sends meanwhile. Transfers work alike however their queue pairs were connected.
-			if !c.cm {
-				transporttest.RunStoppable(t, connect)
-			}
-		})
+	for _, p := range []pairing{direct, managed, striped} {
+		t.Run(p.name, func(t *testing.T) { transporttest.Run(t, p.connect) })
+	}
+	// These take the link down, after which the connection manager of Linux 6.12's Soft-RoCE
+	// no longer works. So they come last, and connect without it.
+	for _, p := range []pairing{direct, striped} {
+		t.Run(p.name+"-stopping", func(t *testing.T) { transporttest.RunStoppable(t, p.connect) })
 	}
 }

@@ -79,7 +79,10 @@ func callsToASilentPeerStop(t *testing.T, p *Pair) {
 	}
 	group.Wait()
 	resume()
-	wantWorking(t, region)
+	// A device gives a connection up by itself if its fabric stays cut for longer than it retries.
+	if err := region.Apply([]heap.Op{{Kind: heap.Fetch, Width: 8}}); p.CutFabric == nil || !errors.Is(err, unix.EHOSTDOWN) {
+		wantWorking(t, region)
+	}
 	for i := range buffers {
 		if buffers[i][0] != 0 || ops[i][0].Result != 0 {
 			t.Errorf("a late answer reached call %d after it had returned", i)
