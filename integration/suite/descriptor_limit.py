@@ -67,12 +67,13 @@ for caller, target, short in (3, 4, 3), (5, 6, 6):
     with limited(short, 0, keep_spare=short == target):
         together(*[lambda: [Ctl(M[caller])(f"copy pe/{target}/heap 1m self/heap 1m 4m") for _ in range(5)]] * 6)
 
+Ctl(M[0])("alloc more 4096")
 with limited(0, 0):
     ctl = Ctl(M[0])
     try:
-        ctl("alloc more 4096")
-        raise AssertionError("a segment was made without a descriptor")
+        ctl("set self/more 0 1")
+        raise AssertionError("a part was made without a descriptor")
     except OSError as error:
         said = ctl.reply()
         assert error.errno == errno.EMFILE and "ulimit -n" in said, (error, said)
-Ctl(M[0])("alloc more 4096")
+same(Ctl(M[0])("fetch_add self/more 0 1"), "0")

@@ -2,7 +2,6 @@ package state
 
 import (
 	"context"
-	"errors"
 
 	"shmemfs/heap"
 	"shmemfs/job/peer"
@@ -22,8 +21,8 @@ func (k *Catalogue) Alloc(ctx context.Context, name string, size int64) error {
 	return err
 }
 
-// provide makes a change that leaves a segment, and makes this PE's part of that. The
-// other PEs make theirs at first use, but the caller should hear now if this one cannot.
+// provide makes a change that leaves a segment. Its memory has been set aside in the job's
+// state, and each PE makes its part at first use.
 func (k *Catalogue) provide(ctx context.Context, c machine.Change) (_ *Segment, isNew bool, _ error) {
 	result, err := k.Group.Propose(ctx, c)
 	if err != nil {
@@ -35,29 +34,24 @@ func (k *Catalogue) provide(ctx context.Context, c machine.Change) (_ *Segment, 
 		s.end()
 		return s, !result.Existed, nil
 	}
-	e, err := s.Hold()
-	if errors.Is(err, heap.ErrStale) {
-		return s, !result.Existed, nil
-	} else if err != nil {
-		if !result.Existed {
-			_, _ = k.Group.Propose(ctx, machine.Change{Kind: machine.Remove, Name: c.Name, ID: s.ID}) // The first error says more.
-		}
-		return nil, false, err
-	}
-	defer e.Release()
-	if c.Kind == machine.Alloc {
-		err = s.zeroIfLost(e)
+	if c.Kind == machine.Alloc && s.IsLost() {
+		err = s.zeroIfLost()
 	}
 	return s, !result.Existed, err
 }
 
-func (s *Segment) zeroIfLost(e *Extent) error {
+func (s *Segment) zeroIfLost() error {
+	e, err := s.Hold()
+	if err != nil {
+		return err
+	}
+	defer e.Release()
 	s.mu.Lock() // A second caller must not zero what was written after the first had returned.
 	defer s.mu.Unlock()
 	if !s.IsLost() {
 		return nil
 	}
-	err := e.Memory.Apply([]heap.Op{{Kind: heap.Zero, Args: [3]uint64{uint64(e.Memory.Size())}}})
+	err = e.Memory.Apply([]heap.Op{{Kind: heap.Zero, Args: [3]uint64{uint64(e.Memory.Size())}}})
 	if err == nil {
 		s.MarkWhole()
 	}

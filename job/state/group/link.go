@@ -134,6 +134,8 @@ func (g *Group) acceptLink(ctx context.Context, caller keyxchg.Caller, stream *k
 
 // runLink carries messages until the stream fails or the link is dropped.
 func (g *Group) runLink(r *replica.Node, l *link, stream *keyxchg.Stream) {
+	socket := new(pollingSocket)
+	_ = stream.Rebase(socket.wrap) // If that fails the socket is closed, and the first read says so.
 	context.AfterFunc(l.life, func() { _ = stream.Close() })
 	written := make(chan struct{})
 	go func() {
@@ -152,6 +154,10 @@ func (g *Group) runLink(r *replica.Node, l *link, stream *keyxchg.Stream) {
 		}
 		g.inputLocked(func(r *replica.Node) { r.Step(m) })
 		g.mu.Unlock()
+		socket.budget = 0
+		if m.IsPartOfAChange() {
+			socket.budget = g.net.Spin()
+		}
 	}
 	broken := l.life.Err() == nil && g.replica == r
 	g.dropLinkLocked(l)

@@ -55,6 +55,11 @@ type Message struct {
 	Whole   []byte        `json:",omitempty"` // the state after Last, if that is past the asker's log
 }
 
+// IsPartOfAChange reports whether another message is likely to follow this one at once.
+func (m Message) IsPartOfAChange() bool {
+	return m.Kind == propose || m.Raft.GetType() == raftpb.MsgApp || m.Raft.GetType() == raftpb.MsgAppResp
+}
+
 // position is a place in the log.
 type position struct{ Term, Index uint64 }
 
