@@ -33,7 +33,7 @@ def strikes(fault, random, is_sample):
         yield Strike(fault, random, paused=1, early=True, brief=True)
     for _ in range(2):
         yield Strike(fault, random, paused=1)
-    for _ in range(1 if is_sample else 5):
+    for _ in range(1 if is_sample else 25):
         yield Strike(fault, random, paused=1, early=True)
     if is_sample and fault in ("SIGALRM", "SIGINT", "kill"):
         yield Strike(fault, random, paused=0, early=True)

@@ -26,11 +26,17 @@ class Client:
         return bool(select.select([self.process.stdout], [], [], seconds)[0])
 
     def is_blocked(self, seconds):
-        """Waits that long for the answer, and reports whether the process is still asleep in its call."""
-        if self.has_answered(seconds):
-            return False
-        with open(f"/proc/{self.process.pid}/stat") as file:
-            return file.read().rsplit(") ")[1][0] in "SD" and not self.has_answered()
+        """Waits that long for the answer, and reports whether the process is still asleep in its call.
+
+        On a busy machine the process may not have reached its call yet, and is then given more time.
+        """
+        for _ in range(20):
+            if self.has_answered(seconds):
+                return False
+            with open(f"/proc/{self.process.pid}/stat") as file:
+                if file.read().rsplit(") ")[1][0] in "SD":
+                    return not self.has_answered()
+        return False
 
     def finish(self):
         assert self.has_answered(self.patience), f"a call on {self.mount} hangs"
