@@ -3,9 +3,7 @@ package peer
 import (
 	"context"
 	"sync"
-	"time"
 
-	"shmemfs/internal/block"
 	"shmemfs/keyxchg"
 	"shmemfs/keyxchg/rpc"
 )
@@ -59,21 +57,4 @@ func (n *Network) FanOut(pe int, visit func(child, bypassed int) (reached bool))
 	}
 	below(pe, 0)
 	visits.Wait()
-}
-
-// TellBelow fans out a call that does no harm when it is repeated. It returns the error
-// of a PE that it could not tell.
-func TellBelow[In any](n *Network, pe int, method rpc.Method[In, rpc.None], in In) (failure error) {
-	var once sync.Once
-	n.FanOut(pe, func(child, _ int) bool {
-		_, err := Call(n.life, n, child, method, in)
-		if err != nil && block.For(n.life, 10*time.Millisecond) == nil {
-			_, err = Call(n.life, n, child, method, in) // the first may have met a link that had just ended
-		}
-		if err != nil {
-			once.Do(func() { failure = err })
-		}
-		return err == nil || n.life.Err() != nil
-	})
-	return failure
 }
